@@ -1,0 +1,103 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <atomic>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "csrc/device/memory.h"
+#include "csrc/device/streams.h"
+#include "csrc/tensor/chunk_layout.h"
+
+namespace lazyshard {
+
+struct Unit;
+
+// What has been done on behalf of one model. Its gradients and optimizer state count too.
+struct Counters {
+  int64_t model = 0;  // Which, among those of this process.
+  std::atomic<int64_t> window_bytes = 0;
+  std::atomic<int64_t> gathered_bytes = 0;
+  std::atomic<int64_t> peak_gathered_bytes = 0;
+  std::atomic<int64_t> gathers = 0;
+  std::atomic<int64_t> planned_gathers = 0;
+  std::atomic<int64_t> requests = 0;
+  std::atomic<int64_t> reductions = 0;
+
+  void add_gathered(int64_t bytes) {
+    const int64_t now = gathered_bytes += bytes;
+    if (now > peak_gathered_bytes) {
+      peak_gathered_bytes = now;
+    }
+  }
+};
+
+// A shard's place in its history of writes. `history` hashes which writes those were, so ranks
+// that made different ones are caught and do not read each other's data.
+struct Stamp {
+  int64_t version = 0;
+  uint64_t history = 0;
+  bool operator==(const Stamp&) const = default;
+};
+
+struct Content {
+  Stamp stamp;
+  at::Tensor data;  // This rank's elements, flat.
+  StreamPoint written;
+};
+
+// One rank's part of one sharded tensor. It outlives the tensor, since peers may still read it.
+// The Ledger changes it; see Note [Versions and fences].
+struct Shard {
+  Shard(std::string name, ChunkLayout layout, at::Tensor data, std::shared_ptr<Counters> counters)
+      : name(std::move(name)),
+        layout(layout),
+        dtype(data.scalar_type()),
+        device(data.device()),
+        itemsize(data.element_size()),
+        counters(std::move(counters)),
+        now{{}, std::move(data), nullptr} {}
+
+  int64_t whole_bytes() const { return layout.numel() * itemsize; }
+  int64_t chunk_bytes() const { return layout.chunk() * itemsize; }
+  // Room for the whole tensor when every rank sends a full chunk.
+  int64_t padded_bytes() const { return chunk_bytes() * layout.ranks(); }
+  Span part_of(std::byte* whole, int rank) const {
+    return {whole + layout.begin(rank) * itemsize, layout.length(rank) * itemsize};
+  }
+  // True if no rank has written it since the last fence, so that every `home` is current.
+  bool is_settled() const { return now.stamp.version == settled_version; }
+
+  const std::string name;
+  const ChunkLayout layout;
+  const c10::ScalarType dtype;
+  const c10::Device device;
+  const int64_t itemsize;
+  std::shared_ptr<Counters> counters;
+
+  int64_t id = -1;
+  Content now;
+  std::vector<Content> retired;
+  at::Tensor home;  // Where the data returns at each fence, if a unit keeps a place for it.
+  int64_t settled_version = 0;
+  bool writing = false;
+  bool read = false;       // A peer may still be reading `now`, even inside a collective scope.
+  bool temporary = false;  // Made in the current collective scope.
+  bool freed = false;      // This rank's tensor is gone.
+
+  Unit* unit = nullptr;   // What it is gathered with, if anything.
+  size_t seat = 0;        // Its index among that unit's members.
+  bool used = false;      // An op has read it since the last backward,
+  int64_t first_use = 0;  // and when the first did.
+  bool is_gradient = false;
+  std::optional<double> norm;                 // The whole tensor's 2-norm, while it is known.
+  std::optional<c10::VariableVersion> edits;  // Counts writes through local_shard's aliases,
+  uint32_t edits_seen = 0;                    // and how many of them the caches know of.
+};
+
+using ShardPtr = std::shared_ptr<Shard>;
+
+}  // namespace lazyshard
