@@ -1,0 +1,57 @@
+#include "csrc/transport/average.h"
+
+#include <ATen/Dispatch.h>
+#include <ATen/OpMathType.h>
+
+#include "csrc/transport/exchange.h"
+
+namespace lazyshard {
+namespace {
+
+template <typename T>
+void average_elements(T* out, int64_t count, std::span<const std::byte* const> sources,
+                      bool accumulate) {
+  using Sum = at::opmath_type<T>;
+  constexpr int64_t kBlock = 512;  // The sums stay in the first-level cache.
+  const Sum scale = Sum(1) / static_cast<Sum>(sources.size());
+  std::array<Sum, kBlock> sums;
+  for (int64_t first = 0; first < count; first += kBlock) {
+    const int64_t length = std::min(kBlock, count - first);
+    sums.fill(Sum(0));
+    for (const std::byte* source : sources) {
+      if (source == nullptr) {
+        continue;
+      }
+      const T* values = reinterpret_cast<const T*>(source) + first;
+      for (int64_t index = 0; index < length; ++index) {
+        sums[index] += static_cast<Sum>(values[index]);
+      }
+    }
+    for (int64_t index = 0; index < length; ++index) {
+      const Sum mean = sums[index] * scale;
+      T& result = out[first + index];
+      result = static_cast<T>(accumulate ? static_cast<Sum>(result) + mean : mean);
+    }
+  }
+}
+
+}  // namespace
+
+void average_into(const Piece& piece, int rank, std::span<const std::byte* const> sources) {
+  const c10::ScalarType real = c10::toRealValueType(piece.out.scalar_type());
+  std::byte* out = span_of(piece.out).data + piece.begin * piece.out.element_size();
+  AT_DISPATCH_FLOATING_TYPES_AND2(at::kHalf, at::kBFloat16, real, "averaging gradients", [&] {
+    average_elements(reinterpret_cast<scalar_t*>(out),
+                     piece.bytes_on(rank) / int64_t{sizeof(scalar_t)}, sources, piece.accumulate);
+  });
+}
+
+std::vector<int64_t> piece_offsets(std::span<const Piece> pieces, int rank) {
+  std::vector<int64_t> sizes;
+  for (const Piece& piece : pieces) {
+    sizes.push_back(piece.bytes_on(rank));
+  }
+  return packed_offsets(sizes);
+}
+
+}  // namespace lazyshard

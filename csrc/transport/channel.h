@@ -1,0 +1,104 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <deque>
+#include <functional>
+#include <map>
+#include <thread>
+
+#include "csrc/transport/gloo_backend.h"
+#include "csrc/transport/message.h"
+#include "csrc/transport/ticker.h"
+#include "csrc/transport/transfer.h"
+
+namespace lazyshard {
+
+// Messages between two ranks under one tag arrive in order.
+namespace tags {
+constexpr int kControl = 0;
+constexpr int kAgreement = 1;
+constexpr int kSetup = 2;
+constexpr int kReduce = 3;
+constexpr int kFirstSlot = 16;  // One tag for each slot of the plan.
+constexpr int kFirstReply = 1 << 24;
+constexpr int kReplies = 1 << 24;
+}  // namespace tags
+
+// The library's own CPU connection to the other ranks, with a thread that listens to them. It also
+// holds the job's health: once any rank fails, every wait on every rank throws the same error.
+class Channel {
+ public:
+  using Handler = std::function<void(int source, const Message&)>;
+
+  // `backend` is null in a world of one.
+  Channel(BackendPtr backend, std::chrono::milliseconds timeout);
+  ~Channel() { close(); }
+
+  int rank() const { return rank_; }
+  int size() const { return size_; }
+  c10d::Backend& backend() { return *backend_; }
+  BufferPool& pool() { return pool_; }
+  void set_timeout(std::chrono::milliseconds timeout) { timeout_ = timeout; }
+
+  // Starts the service thread. `handler` must not wait for other ranks.
+  void listen(Handler handler);
+  // Stops the threads, after a moment for the last messages to leave.
+  void close();
+
+  void post(int peer, const Message& message);
+  void post_to_all(const Message& message);
+  // Drives a transfer that nobody will wait for to its end.
+  void finish_later(TransferPtr transfer);
+
+  // Waits until `transfer` completes, the job fails or the timeout passes. `doing` completes the
+  // sentence "rank 0 is waiting ...". `on_tick` is called while it lasts.
+  void await(Transfer& transfer, std::string_view doing, const std::function<void()>& on_tick = {});
+
+  // Marks the job as broken, here and on every other rank. The first reason stands.
+  void report(const std::string& reason) noexcept;
+  [[noreturn]] void fail(const std::string& reason);
+  bool failed() const { return failed_; }
+  void check();
+
+  // What this rank last did together with the others, for reports.
+  void set_position(std::string_view position, int64_t epoch);
+
+ private:
+  friend class Exchange;
+
+  void serve();
+  void reap();
+  void handle(int source, const Message& message);
+  void record_failure(const std::string& reason);
+  [[noreturn]] void lost(int peer);
+  std::string standing();
+  std::string survey();
+
+  BackendPtr backend_;
+  const int rank_;
+  const int size_;
+  std::atomic<std::chrono::milliseconds> timeout_;
+  BufferPool pool_;
+  Handler handler_;
+
+  std::mutex mutex_;
+  std::condition_variable outbox_changed_;
+  std::deque<TransferPtr> outbox_;
+  c10::intrusive_ptr<c10d::Work> listening_;
+  std::vector<c10::intrusive_ptr<c10d::Work>> abandoned_works_;
+  std::vector<at::Tensor> abandoned_buffers_;
+  std::map<int, std::string> standings_;
+  std::string_view position_ = "joining";
+  std::string_view waiting_;
+  int64_t epoch_ = 0;
+  std::string failure_;
+  std::atomic<bool> failed_ = false;
+  std::atomic<bool> closing_ = false;
+
+  std::unique_ptr<Ticker> ticker_;
+  std::thread service_;
+  std::thread reaper_;
+};
+
+}  // namespace lazyshard

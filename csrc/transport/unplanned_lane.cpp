@@ -1,0 +1,184 @@
+#include "csrc/transport/unplanned_lane.h"
+
+#include <ATen/ops/from_blob.h>
+
+#include "csrc/transport/norms.h"
+
+namespace lazyshard {
+namespace {
+
+// Calls `visit(first, count)` for runs that fit in one request.
+template <typename Visit>
+void in_requests(size_t total, Visit visit) {
+  for (size_t first = 0; first < total; first += Message::kMaxShards) {
+    visit(first, std::min(Message::kMaxShards, total - first));
+  }
+}
+
+std::vector<double> norms_on_host(std::span<const Content> contents, double order) {
+  std::vector<double> norms;
+  for (const Content& content : contents) {
+    const auto compute = [&] { return partial_norm(content.data, order); };
+    norms.push_back(
+        compute_to_host(content.data.device(), content.written, compute).item<double>());
+  }
+  return norms;
+}
+
+}  // namespace
+
+Message UnplannedLane::make_request(Message::Type type, std::span<Shard* const> shards) {
+  Message request{type, ledger_.epoch(), tags::kFirstReply + requests_++ % tags::kReplies};
+  for (Shard* shard : shards) {
+    TORCH_CHECK(!shard->writing, "lazyshard: rank ", channel_.rank(), " read ", shard->name,
+                " while it was being written. Read gradients once backward() has returned.");
+    ledger_.mark_read(*shard);
+    request.shards.push_back({shard->id, shard->now.stamp});
+  }
+  shards.front()->counters->requests += channel_.size() - 1;
+  return request;
+}
+
+TransferPtr UnplannedLane::fetch(std::span<const Target> targets, const at::Tensor& buffer) {
+  channel_.check();
+  const bool staged = !buffer.is_cpu();
+  auto exchange = std::make_unique<Exchange>(channel_);
+  exchange->keep(buffer);
+  std::vector<Shard*> shards;
+  std::vector<std::byte*> landing;
+  for (const auto& [shard, offset] : targets) {
+    shards.push_back(shard);
+    landing.push_back(span_of(buffer).data + offset);
+    if (staged) {
+      const at::Tensor host = allocate_bytes(shard->whole_bytes(), at::kCPU);
+      exchange->keep(host);
+      landing.back() = span_of(host).data;
+    }
+  }
+  in_requests(shards.size(), [&](size_t first, size_t count) {
+    const Message request =
+        make_request(Message::Type::kRead, std::span(shards).subspan(first, count));
+    for (int step = 1; step < channel_.size(); ++step) {
+      const int peer = (channel_.rank() + step) % channel_.size();
+      std::vector<Span> parts;
+      for (size_t index = first; index < first + count; ++index) {
+        parts.push_back(shards[index]->part_of(landing[index], peer));
+      }
+      exchange->receive(peer, static_cast<int>(request.number), parts, Parts::kScattered);
+      channel_.post(peer, request);
+    }
+  });
+  for (size_t index = 0; index < shards.size(); ++index) {
+    const Shard& shard = *shards[index];
+    std::byte* whole = span_of(buffer).data + targets[index].offset;
+    const Span mine = shard.part_of(whole, channel_.rank());
+    copy_bytes(mine.data, span_of(shard.now.data), shard.device);
+    if (staged) {
+      const int64_t after = mine.data + mine.size - whole;
+      for (const auto& [begin, end] :
+           {std::pair<int64_t, int64_t>{0, mine.data - whole}, {after, shard.whole_bytes()}}) {
+        const at::Tensor to = alias({whole + begin, end - begin}, at::kByte, buffer);
+        const Span from{landing[index] + begin, end - begin};
+        exchange->then([to, from] { to.copy_(at::from_blob(from.data, {from.size}, at::kByte)); });
+      }
+    }
+  }
+  return exchange;
+}
+
+std::vector<double> UnplannedLane::norms(std::span<Shard* const> shards, double order) {
+  channel_.check();
+  const auto count = std::ssize(shards);
+  const at::Tensor answers =
+      allocate_bytes(channel_.size() * count * int64_t{sizeof(double)}, at::kCPU);
+  auto* partial = reinterpret_cast<double*>(span_of(answers).data);
+  Exchange exchange(channel_);
+  exchange.keep(answers);
+  in_requests(shards.size(), [&](size_t first, size_t length) {
+    Message request = make_request(Message::Type::kNorm, shards.subspan(first, length));
+    request.order = order;
+    for (int peer = 0; peer < channel_.size(); ++peer) {
+      if (peer != channel_.rank()) {
+        exchange.receive(peer, static_cast<int>(request.number),
+                         {reinterpret_cast<std::byte*>(partial + peer * count + first),
+                          static_cast<int64_t>(length * sizeof(double))});
+        channel_.post(peer, request);
+      }
+    }
+  });
+  std::vector<Content> mine;
+  std::ranges::transform(shards, std::back_inserter(mine), &Shard::now);
+  std::ranges::copy(norms_on_host(mine, order), partial + channel_.rank() * count);
+  channel_.await(exchange, "for the parts of a norm");
+
+  std::vector<double> norms(partial, partial + count);
+  for (int64_t index = count; index < channel_.size() * count; ++index) {
+    norms[index % count] = combine_norms(norms[index % count], partial[index], order);
+  }
+  return norms;
+}
+
+void UnplannedLane::handle(int source, const Message& request) {
+  const std::lock_guard lock(mutex_);
+  if (Request pending{source, request}; !try_answer(pending)) {
+    early_.push_back(std::move(pending));
+  }
+}
+
+void UnplannedLane::catch_up() {
+  const std::lock_guard lock(mutex_);
+  std::erase_if(early_, [&](const Request& request) { return try_answer(request); });
+}
+
+bool UnplannedLane::try_answer(const Request& request) {
+  using State = Ledger::Lookup::State;
+  // A rank writes nothing at a fence, and the fence cannot end while the asker waits.
+  const bool stuck = ledger_.epoch() == request.message.epoch && ledger_.at_fence();
+  std::vector<Content> contents;
+  for (const Wanted& wanted : request.message.shards) {
+    Ledger::Lookup found = ledger_.find(request.message.epoch, wanted);
+    if (found.state == State::kReady) {
+      contents.push_back(std::move(found.content));
+      continue;
+    }
+    if (found.state == State::kLater && !stuck) {
+      return false;
+    }
+    channel_.report(
+        found.state == State::kGone
+            ? c10::str("rank ", request.source, " read ", found.name, " after rank ",
+                       channel_.rank(),
+                       " had overwritten or freed it. Inside optimizer.step() and "
+                       "lazyshard.collective() every rank must run the same ops; read it outside.")
+            : c10::str("ranks ", request.source, " and ", channel_.rank(),
+                       " made different writes to ", found.name,
+                       ". Every rank must make the same writes to sharded tensors."));
+    return true;
+  }
+  answer(request, contents);
+  return true;
+}
+
+void UnplannedLane::answer(const Request& request, std::span<const Content> contents) {
+  const int tag = static_cast<int>(request.message.number);
+  auto reply = std::make_unique<Exchange>(channel_);
+  if (request.message.type == Message::Type::kNorm) {
+    const std::vector<double> norms = norms_on_host(contents, request.message.order);
+    const auto bytes = std::as_bytes(std::span(norms));
+    std::byte* copy = reply->scratch(std::ssize(bytes));
+    std::ranges::copy(bytes, copy);
+    reply->send(request.source, tag, {copy, std::ssize(bytes)});
+  } else {
+    std::vector<Span> parts;
+    for (const Content& content : contents) {
+      const at::Tensor host =
+          compute_to_host(content.data.device(), content.written, [&] { return content.data; });
+      reply->keep(host);
+      parts.push_back(span_of(host));
+    }
+    reply->send(request.source, tag, parts, Parts::kScattered);
+  }
+  channel_.finish_later(std::move(reply));
+}
+
+}  // namespace lazyshard
