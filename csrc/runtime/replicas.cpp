@@ -1,0 +1,71 @@
+#include "csrc/runtime/replicas.h"
+
+#include <ATen/ops/_sparse_coo_tensor_with_dims.h>
+#include <ATen/ops/zeros.h>
+
+#include "csrc/device/no_dispatch_guard.h"
+#include "csrc/transport/agreement.h"
+#include "csrc/transport/meeting.h"
+
+namespace lazyshard {
+namespace {
+
+enum ReplicaFlag { kReplicaAlive, kReplicaMissing, kDenseGrad, kSparseGrad, kReplicaFlags };
+
+// A host tensor that the all-reduce may overwrite.
+at::Tensor contribution(const at::Tensor& parameter, bool sparse) {
+  const at::Tensor& grad = parameter.grad();
+  const at::TensorOptions options = parameter.options().device(at::kCPU);
+  if (!sparse) {
+    at::Tensor sum = at::zeros(parameter.sizes(), options);
+    return grad.defined() ? sum.add_(grad.cpu()) : sum;
+  }
+  return grad.defined()
+             ? grad.cpu().clone()
+             : at::_sparse_coo_tensor_with_dims(1, parameter.dim() - 1, parameter.sizes(),
+                                                options.layout(at::kSparse));
+}
+
+}  // namespace
+
+void average_replicas(Team& team) {
+  const auto held = team.lock();
+  const NoDispatchGuard hidden;
+  std::vector<at::Tensor> replicas;
+  std::vector<bool> flags;
+  for (const Parameters::Entry& entry : team.replicas().entries()) {
+    const at::Tensor& tensor = replicas.emplace_back(entry.lock());
+    const at::Tensor grad = tensor.defined() ? tensor.grad() : at::Tensor();
+    flags.insert(flags.end(),
+                 {tensor.defined(), !tensor.defined(), grad.defined() && !grad.is_sparse(),
+                  grad.defined() && grad.is_sparse()});
+  }
+  if (replicas.empty() || team.size() == 1) {
+    return;
+  }
+  flags =
+      meet(team.channel(), team.ledger(), "the averaging of whole parameters", 0, {0, {}, flags})
+          .flags;
+
+  std::vector<int32_t> alive;
+  for (int32_t index = 0; index < std::ssize(replicas); ++index) {
+    const auto any = [&](ReplicaFlag flag) -> bool { return flags[index * kReplicaFlags + flag]; };
+    if (any(kReplicaAlive)) {
+      alive.push_back(index);
+    }
+    if (!any(kReplicaMissing) && (any(kDenseGrad) || any(kSparseGrad))) {
+      const at::Tensor& parameter = replicas[index];
+      const at::Tensor sum =
+          all_reduce_sum(team.channel(), contribution(parameter, !any(kDenseGrad)));
+      const at::Tensor mean = sum.div(team.size()).to(parameter.device());
+      if (parameter.grad().defined() && parameter.grad().layout() == mean.layout()) {
+        parameter.grad().copy_(mean);
+      } else {
+        parameter.mutable_grad() = mean;
+      }
+    }
+  }
+  team.replicas().rearrange(alive);
+}
+
+}  // namespace lazyshard

@@ -1,0 +1,25 @@
+#pragma once
+
+#include "csrc/runtime/team.h"
+
+// Stretches of a program that all ranks run together, across every team of the process. They are
+// pairs of calls, not guards, so that Python can open and close them.
+
+namespace lazyshard {
+
+// A collective scope on the teams of the sharded tensors among `tensors`.
+void enter_scope(std::string_view topic, c10::ArrayRef<at::Tensor> tensors);
+// A collective scope on every team.
+void enter_scope(std::string_view topic);
+// Closes this thread's innermost scope.
+void leave_scope(bool completed);
+
+// Steps out of all of this thread's scopes, as for an optimizer's closure, and back in.
+void suspend_scopes();
+void resume_scopes(bool completed);
+
+// A round on every team that has parameters. One thread at a time.
+void begin_backward(c10::ArrayRef<at::Tensor> roots);
+void end_backward(bool completed);
+
+}  // namespace lazyshard

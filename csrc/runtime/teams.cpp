@@ -1,0 +1,84 @@
+#include "csrc/runtime/teams.h"
+
+#include <unistd.h>
+
+#include <cstdlib>
+#include <iostream>
+
+namespace lazyshard {
+namespace {
+
+struct Registry {
+  struct Entry {
+    c10::weak_intrusive_ptr<c10d::ProcessGroup> group;
+    std::shared_ptr<Team> team;
+  };
+  std::mutex mutex;
+  std::vector<Entry> entries;
+  const pid_t process = getpid();
+};
+
+// Never destroyed: tensors may outlive static destructors. A forked child starts a new one.
+Registry& registry() {
+  static std::atomic<Registry*> instance = [] {
+    // Unlike atexit, on_exit learns the status. A rank that fails must not wait for the others.
+    on_exit([](int status, void*) { leave_teams(status != 0); }, nullptr);
+    return new Registry();
+  }();
+  if (instance.load()->process != getpid()) {
+    instance = new Registry();
+  }
+  return *instance;
+}
+
+}  // namespace
+
+std::shared_ptr<Team> team_for(const GroupPtr& group, c10::Device device) {
+  Registry& all = registry();
+  {
+    const std::lock_guard lock(all.mutex);
+    // A failed team serves nobody, and nor does one that every rank has emptied and abandoned.
+    std::erase_if(all.entries, [](const Registry::Entry& entry) {
+      return entry.team->channel().failed() || (entry.group.expired() && !entry.team->is_in_use());
+    });
+    for (const auto& entry : all.entries) {
+      if (entry.group._unsafe_get_target() == group.get()) {
+        return entry.team;
+      }
+    }
+  }
+  auto team = std::make_shared<Team>(group, device);
+  const std::lock_guard lock(all.mutex);
+  all.entries.push_back({c10::weak_intrusive_ptr<c10d::ProcessGroup>(group), team});
+  return team;
+}
+
+std::vector<std::shared_ptr<Team>> working_teams() {
+  Registry& all = registry();
+  const std::lock_guard lock(all.mutex);
+  std::vector<std::shared_ptr<Team>> teams;
+  for (const auto& entry : all.entries) {
+    if (!entry.team->channel().failed()) {
+      teams.push_back(entry.team);
+    }
+  }
+  return teams;
+}
+
+void leave_teams(bool failing) {
+  Registry& all = registry();
+  std::vector<Registry::Entry> entries;
+  {
+    const std::lock_guard lock(all.mutex);
+    entries = all.entries;
+  }
+  for (const auto& entry : entries) {
+    try {
+      entry.team->leave(failing);
+    } catch (const c10::Error& error) {
+      std::cerr << error.what_without_backtrace() << '\n';
+    }
+  }
+}
+
+}  // namespace lazyshard

@@ -1,0 +1,19 @@
+#pragma once
+
+#include "csrc/runtime/team.h"
+
+// The process's teams. Each serves its peers until the exit handshake, even after
+// destroy_process_group().
+
+namespace lazyshard {
+
+// Collective the first time, and again after that team has failed. A null group is a world of one.
+std::shared_ptr<Team> team_for(const GroupPtr& group, c10::Device device);
+
+// The teams in working order, oldest first. Every rank visits them in that order.
+std::vector<std::shared_ptr<Team>> working_teams();
+
+// The exit handshake. It runs by itself when the process calls exit().
+void leave_teams(bool failing);
+
+}  // namespace lazyshard

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <array>
+
+#include "csrc/transport/collectives.h"
+
+namespace lazyshard {
+
+class Window;
+
+// What the ranks are doing between two fences.
+enum class Phase { kForward, kBackward, kScope };
+
+// Parameters that are gathered together.
+struct Unit {
+  int64_t id = 0;
+  Parcel parcel;
+  Collectives* collectives = nullptr;
+  Window* window = nullptr;
+  std::shared_ptr<Counters> counters;
+  at::Tensor mapping;  // Every rank's chunks side by side, if they are in shared memory.
+  std::array<Unit*, 2> successor{};  // What came next last time, in forward and in backward.
+
+  // While it is gathered:
+  at::Tensor buffer;
+  int64_t place = -1;             // Its offset in the window, or -1 if it did not fit.
+  std::vector<int64_t> versions;  // Of the members, in the buffer or on their way there.
+  TransferPtr arriving;
+  int slot = -1;        // Of the plan, if it is arriving on the planned lane.
+  bool unused = false;  // It was gathered and no op has read it yet.
+  int pins = 0;
+  int64_t last_use = 0;
+  StreamUses streams;
+
+  // A member leaves when it is freed everywhere or sharded again with other company.
+  bool seats(const Shard& shard) const { return shard.unit == this; }
+  bool holds(const Shard& shard) const {
+    return buffer.defined() && versions[shard.seat] == shard.now.stamp.version;
+  }
+};
+
+}  // namespace lazyshard
