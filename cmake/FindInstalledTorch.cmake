@@ -1,0 +1,31 @@
+# Defines lazyshard::torch, for the torch that Python imports or for the LibTorch in TORCH_ROOT.
+# torch's own TorchConfig.cmake is not used: with a CUDA build of torch it demands the toolkit, which
+# a library of device-generic code does not need.
+
+if(TARGET lazyshard::torch)
+  return()
+endif()
+
+if(NOT TORCH_ROOT)
+  find_package(Python REQUIRED COMPONENTS Interpreter)
+  execute_process(
+    COMMAND "${Python_EXECUTABLE}" -c
+            "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
+    OUTPUT_VARIABLE TORCH_ROOT
+    OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+  if(NOT TORCH_ROOT)
+    message(FATAL_ERROR
+      "lazyshard is built against the torch that will run it, and ${Python_EXECUTABLE} has none. Run\n"
+      "  pip install torch scikit-build-core\n"
+      "  pip install --no-build-isolation .\n")
+  endif()
+endif()
+
+find_package(Threads REQUIRED)
+add_library(lazyshard::torch INTERFACE IMPORTED)
+target_include_directories(lazyshard::torch INTERFACE
+  "${TORCH_ROOT}/include" "${TORCH_ROOT}/include/torch/csrc/api/include")
+target_link_libraries(lazyshard::torch INTERFACE
+  "${TORCH_ROOT}/lib/libtorch_cpu.so" "${TORCH_ROOT}/lib/libc10.so" Threads::Threads)
+target_compile_features(lazyshard::torch INTERFACE cxx_std_20)
+target_compile_definitions(lazyshard::torch INTERFACE USE_DISTRIBUTED)

@@ -1,0 +1,48 @@
+#include "dispatch/call.h"
+
+namespace lazyshard {
+
+c10::IValue Call::named(std::string_view name) const {
+  const std::optional<size_t> index = rule.find(name);
+  return index ? argument(*index) : c10::IValue();
+}
+
+bool Call::writes(const TensorArgument& spec) const {
+  if (!spec.written || !rule.writes_only_if || rule.schema->arguments()[spec.index].is_out()) {
+    return spec.written;
+  }
+  return argument(*rule.writes_only_if).toBool();
+}
+
+void Call::finish(Stack results) const {
+  const auto& returns = rule.schema->returns();
+  for (size_t index = 0; index < returns.size(); ++index) {
+    const c10::AliasInfo* alias = returns[index].alias_info();
+    for (const TensorArgument& spec : rule.tensors) {
+      const c10::AliasInfo* source = rule.schema->arguments()[spec.index].alias_info();
+      if (alias != nullptr && alias->isWrite() && source != nullptr && *source == *alias) {
+        results[index] = argument(spec.index);
+      }
+    }
+  }
+  stack_.resize(base_);
+  std::ranges::move(results, std::back_inserter(stack_));
+}
+
+// NOLINTNEXTLINE(misc-no-recursion)
+c10::IValue map_tensors(const c10::IValue& value,
+                        c10::function_ref<at::Tensor(const at::Tensor&)> replace) {
+  if (value.isTensor()) {
+    return replace(value.toTensor());
+  }
+  if (!value.isList()) {
+    return value;
+  }
+  c10::impl::GenericList list(value.toList().elementType());
+  for (const c10::IValue& item : value.toListRef()) {
+    list.push_back(map_tensors(item, replace));
+  }
+  return list;
+}
+
+}  // namespace lazyshard

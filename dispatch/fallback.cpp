@@ -1,0 +1,199 @@
+#include "dispatch/fallback.h"
+
+#include <ATen/ops/index_select.h>
+#include <ATen/ops/tensor.h>
+
+#include "csrc/device/no_dispatch_guard.h"
+#include "dispatch/gathered.h"
+#include "dispatch/on_shards.h"
+#include "dispatch/reductions.h"
+
+// NOLINTBEGIN(misc-no-recursion): a list op runs its items through run_sharded, one level deep.
+namespace lazyshard {
+namespace {
+
+struct Census {
+  int sharded = 0;
+  bool writes = false;
+  bool writes_whole_tensor = false;  // A written operand that is not elementwise.
+};
+
+Census take_census(const Call& call) {
+  Census census;
+  call.for_each_tensor([&](const TensorArgument& spec, const at::Tensor& tensor) {
+    if (ShardedStorage::of(tensor) != nullptr) {
+      ++census.sharded;
+      census.writes = census.writes || call.writes(spec);
+      census.writes_whole_tensor =
+          census.writes_whole_tensor || (call.writes(spec) && !spec.elementwise);
+    }
+  });
+  return census;
+}
+
+// If not, the kernel has an error to raise.
+bool lists_match(const Call& call) {
+  for (size_t index = 0; call.rule.per_item && index < call.rule.schema->arguments().size();
+       ++index) {
+    const c10::IValue& value = call.argument(index);
+    if (value.isList() && !value.toListRef().empty() &&
+        value.toListRef().size() != item_count(call)) {
+      return false;
+    }
+  }
+  return item_count(call) > 0;
+}
+
+Stack arguments_for(const Call& call, const std::vector<int64_t>& items) {
+  Stack stack = call.arguments();
+  for (c10::IValue& value : stack) {
+    if (value.isList() && !value.toListRef().empty()) {
+      c10::impl::GenericList some(value.toList().elementType());
+      for (const int64_t item : items) {
+        some.push_back(value.toListRef()[item]);
+      }
+      value = std::move(some);
+    }
+  }
+  if (const auto scalars = call.rule.find("scalars"); scalars && stack[*scalars].isTensor()) {
+    const NoDispatchGuard hidden;
+    stack[*scalars] = at::index_select(stack[*scalars].toTensor(), 0, at::tensor(items));
+  }
+  return stack;
+}
+
+// Runs a list op in parts: `together` as one, and each other item alone, so that a read stays
+// within the window.
+void run_in_parts(const Call& call, const std::vector<int64_t>& together) {
+  const size_t count = item_count(call);
+  std::vector<std::vector<at::Tensor>> outputs(call.rule.schema->returns().size(),
+                                               std::vector<at::Tensor>(count));
+  const auto run_part = [&](const std::vector<int64_t>& items) {
+    Stack stack = arguments_for(call, items);
+    run_sharded(call.with(stack));
+    for (size_t output = 0; output < outputs.size(); ++output) {
+      for (size_t index = 0; index < items.size(); ++index) {
+        outputs[output][items[index]] = stack[output].toListRef()[index].toTensor();
+      }
+    }
+  };
+  for (int64_t item = 0; item < static_cast<int64_t>(count); ++item) {
+    if (!std::ranges::binary_search(together, item)) {
+      run_part({item});
+    } else if (item == together.front()) {
+      run_part(together);
+    }
+  }
+  call.finish({outputs.begin(), outputs.end()});
+}
+
+// The items that `anchor` finds fit to run on shards, as far as they are of the first one's team.
+template <typename Anchor>
+std::vector<int64_t> items_on_shards(const Call& call, std::vector<at::Tensor>& anchors,
+                                     Anchor anchor) {
+  std::vector<int64_t> items;
+  for (size_t item = 0; item < item_count(call); ++item) {
+    at::Tensor found = anchor(call, item);
+    const ShardedStorage* storage = ShardedStorage::of(found);
+    if (storage != nullptr &&
+        (anchors.empty() || &storage->owner() == &ShardedStorage::of(anchors[0])->owner())) {
+      anchors.push_back(std::move(found));
+      items.push_back(static_cast<int64_t>(item));
+    }
+  }
+  return items;
+}
+
+// True if the call was dealt with, whole or in parts.
+bool try_without_gathering(const Call& call, const Census& census) {
+  const Rule& rule = call.rule;
+  if (!lists_match(call)) {
+    return false;
+  }
+  std::vector<at::Tensor> anchors;
+  std::vector<int64_t> items;
+  if (rule.kind == Kind::kReduction) {
+    if (try_reduce_on_shards(call)) {
+      return true;
+    }
+    if (rule.per_item) {
+      items = items_on_shards(call, anchors, [](const Call& call, size_t item) {
+        return call.argument(0).toListRef()[item].toTensor();
+      });
+      items.resize(items.size() == item_count(call) ? 0 : items.size());
+    }
+  } else if ((rule.kind == Kind::kPointwise || rule.kind == Kind::kMetadata) &&
+             !census.writes_whole_tensor) {
+    items = items_on_shards(call, anchors, anchor_of);
+    if (items.size() == item_count(call)) {
+      run_on_shards(call, anchors);
+      return true;
+    }
+  }
+  const auto is_list = [](const c10::Argument& output) {
+    return output.type()->kind() == c10::TypeKind::ListType;
+  };
+  if (item_count(call) > 1 && std::ranges::all_of(rule.schema->returns(), is_list)) {
+    run_in_parts(call, items);
+    return true;
+  }
+  return false;
+}
+
+void resize(const Call& call) {
+  const at::Tensor self = call.argument(0).toTensor();
+  const c10::IValue& shape = call.argument(1);
+  const ShardedStorage* storage = ShardedStorage::of(self);
+  if (storage != nullptr) {
+    const int64_t numel =
+        shape.isTensor() ? shape.toTensor().numel() : c10::multiply_integers(shape.toIntVector());
+    TORCH_CHECK(
+        (self.storage_offset() + numel) * self.element_size() <= storage->shard().whole_bytes() ||
+            numel == 0,
+        "lazyshard: rank ", Team::of(*storage).rank(), " cannot grow ", storage->shard().name,
+        " in place, since it is sharded. Assign a larger tensor to its .data instead.");
+  }
+  run_pinned(call);
+}
+
+}  // namespace
+
+void run_sharded(const Call& call) {
+  const Rule& rule = call.rule;
+  const Census census = take_census(call);
+  if (census.sharded == 0) {
+    call.run();
+  } else if (rule.kind == Kind::kView || rule.kind == Kind::kSet) {
+    call.run();
+    for (const c10::IValue& result : call.results()) {
+      Call::for_each_in(result, restore_key);
+    }
+  } else if (rule.kind == Kind::kMetadata) {
+    if (!rule.ignores_input || !try_without_gathering(call, census)) {
+      call.run();
+    }
+  } else if (rule.kind == Kind::kResize) {
+    resize(call);
+  } else if (rule.kind == Kind::kCommunication) {
+    run_on_copies(call, Copy::kAll);
+  } else if (rule.kind == Kind::kConcatenation && census.sharded > 2) {
+    concatenate_in_turn(call);
+  } else if ((rule.kind != Kind::kOther || rule.per_item) && try_without_gathering(call, census)) {
+    return;
+  } else if (census.writes) {
+    run_on_copies(call, Copy::kWritten);
+  } else {
+    run_pinned(call);
+  }
+}
+
+void run_above_key(const Call& call) {
+  if (take_census(call).sharded == 0) {
+    call.run();
+  } else {
+    run_on_copies(call, Copy::kAll);
+  }
+}
+
+}  // namespace lazyshard
+// NOLINTEND(misc-no-recursion)

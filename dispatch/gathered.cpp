@@ -1,0 +1,167 @@
+#include "dispatch/gathered.h"
+
+#include <ATen/WrapDimUtils.h>
+#include <ATen/ops/empty.h>
+#include <torch/csrc/distributed/c10d/Work.hpp>
+
+#include "csrc/device/no_dispatch_guard.h"
+#include "csrc/tensor/geometry.h"
+
+namespace lazyshard {
+namespace {
+
+// Plain stand-ins for sharded operands. Operands that share a storage share its copy.
+class Copies {
+ public:
+  void add(ShardedStorage& storage, bool written, bool needs_values) {
+    auto [place, added] = index_.try_emplace(&storage, entries_.size());
+    if (added) {
+      const Shard& shard = storage.shard();
+      const NoDispatchGuard hidden;
+      entries_.push_back({&storage, needs_values
+                                        ? Team::of(storage).copy_of(storage.shard())
+                                        : allocate_bytes(shard.whole_bytes(), shard.device)});
+    }
+    entries_[place->second].written |= written;
+  }
+
+  at::Tensor substitute(const at::Tensor& tensor) {
+    const auto place = index_.find(ShardedStorage::of(tensor));
+    if (place == index_.end()) {
+      return tensor;
+    }
+    at::Tensor plain = view_onto(entries_[place->second].whole, tensor);
+    // Some kernels save more for backward if an input requires a gradient.
+    if (tensor.requires_grad() &&
+        c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutogradFunctionality)) {
+      plain.set_requires_grad(true);
+    }
+    return pairs_.emplace_back(std::move(plain), tensor).first;
+  }
+
+  at::Tensor original_of(const at::Tensor& tensor) const {
+    const auto pair =
+        std::ranges::find_if(pairs_, [&](const auto& pair) { return pair.first.is_same(tensor); });
+    return pair != pairs_.end() && entries_[index_.at(ShardedStorage::of(pair->second))].written
+               ? pair->second
+               : tensor;
+  }
+
+  void keep_writes(const Rule& rule) const {
+    for (const auto& [plain, sharded] : pairs_) {
+      const ShardedStorage& storage = *ShardedStorage::of(sharded);
+      TORCH_CHECK(plain.sizes() == sharded.sizes() && same_geometry(plain, sharded),
+                  "lazyshard: ", rule.name, " on rank ", Team::of(storage).rank(),
+                  " would reshape ", storage.shard().name, " from ", sharded.sizes(), " to ",
+                  plain.sizes(), ". Assign the result to its .data instead.");
+    }
+    for (const Entry& entry : entries_) {
+      if (entry.written) {
+        Team& team = Team::of(*entry.storage);
+        const Shard& shard = entry.storage->shard();
+        team.write({&entry.storage, 1}, rule.name, [&] {
+          copy_bytes(span_of(shard.now.data).data,
+                     shard.part_of(span_of(entry.whole).data, team.rank()), shard.device);
+        });
+      }
+    }
+  }
+
+ private:
+  struct Entry {
+    ShardedStorage* storage;
+    at::Tensor whole;
+    bool written = false;
+  };
+
+  std::vector<Entry> entries_;
+  std::unordered_map<const ShardedStorage*, size_t> index_;
+  std::vector<std::pair<at::Tensor, at::Tensor>> pairs_;  // Stand-in and original.
+};
+
+void wait_for_communication(const Stack& results) {
+  for (const c10::IValue& result : results) {
+    if (result.isCustomClass() &&
+        result.type() == c10::getCustomClassType<c10::intrusive_ptr<c10d::Work>>()) {
+      if (const auto work = result.toCustomClass<c10d::Work>()) {
+        work->wait();
+      }
+    }
+  }
+}
+
+}  // namespace
+
+void run_pinned(const Call& call) {
+  c10::SmallVector<Pin, 4> pins;
+  call.for_each_tensor([&](const TensorArgument&, const at::Tensor& tensor) {
+    if (ShardedStorage* storage = ShardedStorage::of(tensor)) {
+      pins.emplace_back(*storage);
+    }
+  });
+  call.run();
+  for (const c10::IValue& result : call.results()) {
+    Call::for_each_in(result, restore_key);
+  }
+}
+
+void run_on_copies(const Call& call, Copy which) {
+  Copies copies;
+  bool writes = false;
+  call.for_each_tensor([&](const TensorArgument& spec, const at::Tensor& tensor) {
+    ShardedStorage* storage = ShardedStorage::of(tensor);
+    if (storage != nullptr && (which == Copy::kAll || call.writes(spec))) {
+      copies.add(
+          *storage, call.writes(spec),
+          !(call.rule.ignores_input && call.rule.tensors.size() == 1 && is_whole_view(tensor)));
+      writes = writes || call.writes(spec);
+    }
+  });
+  Stack stack = call.arguments();
+  for (const TensorArgument& spec : call.rule.tensors) {
+    stack[spec.index] = map_tensors(
+        stack[spec.index], [&](const at::Tensor& tensor) { return copies.substitute(tensor); });
+  }
+  run_pinned(call.with(stack));
+  if (writes) {
+    wait_for_communication(stack);
+    copies.keep_writes(call.rule);
+    for (c10::IValue& result : stack) {
+      result =
+          map_tensors(result, [&](const at::Tensor& tensor) { return copies.original_of(tensor); });
+    }
+  }
+  call.finish(std::move(stack));
+}
+
+void concatenate_in_turn(const Call& call) {
+  // The kernel checks the shapes and makes the result, from stand-ins that hold one element.
+  const std::vector<at::Tensor> inputs = call.argument(0).toTensorVector();
+  Stack stack = call.arguments();
+  stack[0] = map_tensors(stack[0], [](const at::Tensor& tensor) {
+    const NoDispatchGuard hidden;
+    return ShardedStorage::of(tensor) != nullptr
+               ? at::empty({}, tensor.options()).expand(tensor.sizes())
+               : tensor;
+  });
+  call.run_on(stack);
+
+  const NoDispatchGuard hidden;
+  const at::Tensor& result = stack[0].toTensor();
+  const int64_t dim = at::maybe_wrap_dim(call.argument(1).toInt(), result.dim());
+  const bool stacks = call.rule.name == "aten::stack";
+  int64_t start = 0;
+  for (const at::Tensor& input : inputs) {
+    if (input.numel() == 0) {
+      continue;
+    }
+    const int64_t length = stacks ? 1 : input.size(dim);
+    if (ShardedStorage::of(input) != nullptr) {
+      (stacks ? result.select(dim, start) : result.narrow(dim, start, length)).copy_(input);
+    }
+    start += length;
+  }
+  call.finish(std::move(stack));
+}
+
+}  // namespace lazyshard

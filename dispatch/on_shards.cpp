@@ -1,0 +1,180 @@
+#include "dispatch/on_shards.h"
+
+#include <ATen/ExpandUtils.h>
+#include <ATen/MemoryOverlap.h>
+
+#include "csrc/device/no_dispatch_guard.h"
+#include "csrc/runtime/tensors.h"
+#include "csrc/tensor/geometry.h"
+#include "csrc/transport/agreement.h"
+
+namespace lazyshard {
+namespace {
+
+// Null for an absent operand: None, or an empty list such as the maxima of Adam without amsgrad.
+const at::Tensor* item_of(const c10::IValue& value, size_t item) {
+  const c10::IValue* found = &value;
+  if (value.isList()) {
+    found = value.toListRef().empty() ? nullptr : &value.toListRef()[item];
+  }
+  return found != nullptr && found->isTensor() && found->toTensor().defined() ? &found->toTensor()
+                                                                              : nullptr;
+}
+
+bool lines_up(const at::Tensor& tensor, const at::Tensor& anchor) {
+  return is_whole_view(tensor) && same_geometry(tensor, anchor) &&
+         &ShardedStorage::of(tensor)->owner() == &ShardedStorage::of(anchor)->owner();
+}
+
+// Whether the result of clone, _to_copy or a *_like would be placed and laid out as `anchor` is.
+bool keeps_placement(const Call& call, const at::Tensor& anchor) {
+  const c10::IValue format = call.named("memory_format");
+  const c10::IValue device = call.named("device");
+  const c10::IValue layout = call.named("layout");
+  const c10::IValue pinned = call.named("pin_memory");
+  return (format.isNone() || format.toMemoryFormat() == at::MemoryFormat::Preserve ||
+          anchor.is_contiguous(format.toMemoryFormat())) &&
+         (device.isNone() || device.toDevice() == anchor.device()) &&
+         (layout.isNone() || layout.toLayout() == at::kStrided) &&
+         (pinned.isNone() || !pinned.toBool());
+}
+
+// What an operand that does not line up with the anchor contributes to this rank's elements.
+at::Tensor sliced_to(const at::Tensor& operand, const at::Tensor& anchor) {
+  const at::Tensor plain = ShardedStorage::of(operand) != nullptr ? plain_copy(operand) : operand;
+  if (plain.dim() == 0) {
+    return plain;
+  }
+  const ShardedStorage& storage = *ShardedStorage::of(anchor);
+  return part_of(flatten_like(plain, anchor), storage.shard().layout, Team::of(storage).rank());
+}
+
+// Replaces each elementwise operand with `replace(operand, anchor)`.
+template <typename Replace>
+void map_elementwise(const Rule& rule, Stack& stack, std::span<const at::Tensor> anchors,
+                     Replace replace) {
+  for (const TensorArgument& spec : rule.tensors) {
+    if (spec.elementwise) {
+      size_t item = 0;
+      stack[spec.index] = map_tensors(stack[spec.index], [&](const at::Tensor& tensor) {
+        const at::Tensor& anchor = anchors[item++];
+        return tensor.defined() ? replace(tensor, anchor) : tensor;
+      });
+    }
+  }
+}
+
+void raise_flag_everywhere(Team& team, const Rule& rule, const at::Tensor& flag) {
+  const auto held = team.lock();
+  std::array value{flag.item<float>()};
+  team.agree(rule.name, 1);
+  all_reduce<float>(
+      team.channel(), value, [](float a, float b) { return std::max(a, b); },
+      "for the other ranks' overflow checks");
+  flag.fill_(value[0]);
+}
+
+}  // namespace
+
+size_t item_count(const Call& call) {
+  return call.rule.per_item ? call.argument(0).toListRef().size() : 1;
+}
+
+at::Tensor anchor_of(const Call& call, size_t item) {
+  c10::SmallVector<std::pair<const at::Tensor*, bool>, 6> operands;
+  const at::Tensor* anchor = nullptr;
+  bool writes = false;
+  for (const TensorArgument& spec : call.rule.tensors) {
+    const at::Tensor* tensor =
+        spec.elementwise ? item_of(call.argument(spec.index), item) : nullptr;
+    if (tensor != nullptr) {
+      operands.emplace_back(tensor, spec.written);
+      if (spec.written ? !writes : anchor == nullptr && ShardedStorage::of(*tensor) != nullptr) {
+        anchor = tensor;
+      }
+      writes = writes || spec.written;
+    }
+  }
+  if (anchor == nullptr || !is_whole_view(*anchor)) {
+    return {};
+  }
+  if (!writes &&
+      !(Team::of(*ShardedStorage::of(*anchor)).in_scope() && keeps_placement(call, *anchor))) {
+    return {};
+  }
+  for (const auto& [tensor, written] : operands) {
+    const bool fits =
+        lines_up(*tensor, *anchor) ||
+        // A plain array may differ between ranks, and then so must a read's result.
+        (!written && (writes || tensor->dim() == 0) && tensor->layout() == at::kStrided &&
+         !tensor->is_nested() && !tensor->is_quantized() && !same_storage(*tensor, *anchor) &&
+         at::is_expandable_to(tensor->sizes(), anchor->sizes()));
+    // A scalar's shard has a dimension, which would change type promotion.
+    const bool promotes_alike = writes || anchor->dim() > 0 || tensor->dtype() == anchor->dtype();
+    if (!fits || !promotes_alike) {
+      return {};
+    }
+  }
+  // An out= argument has its inputs' shape, and may not be what they are broadcast to.
+  const bool is_out = writes && !call.rule.tensors.front().written;
+  const auto has_shape = [&](const auto& operand) {
+    return !operand.second && operand.first->sizes() == anchor->sizes();
+  };
+  return !is_out || std::ranges::any_of(operands, has_shape) ? *anchor : at::Tensor();
+}
+
+void run_on_shards(const Call& call, std::span<const at::Tensor> anchors) {
+  const Rule& rule = call.rule;
+  const NoDispatchGuard hidden;
+  Team& team = Team::of(*ShardedStorage::of(anchors.front()));
+
+  // Reads come first: they need the versions from before the write.
+  Stack stack = call.arguments();
+  map_elementwise(rule, stack, anchors, [](const at::Tensor& tensor, const at::Tensor& anchor) {
+    return lines_up(tensor, anchor) ? tensor : sliced_to(tensor, anchor);
+  });
+  std::vector<ShardedStorage*> targets;
+  for (const TensorArgument& spec : rule.tensors) {
+    if (!spec.elementwise) {
+      stack[spec.index] = map_tensors(stack[spec.index], [](const at::Tensor& tensor) {
+        return ShardedStorage::of(tensor) != nullptr ? plain_copy(tensor) : tensor;
+      });
+    } else if (spec.written) {
+      Call::for_each_in(stack[spec.index], [&](const at::Tensor& tensor) {
+        targets.push_back(ShardedStorage::of(tensor));
+        // _foreach kernels count their own writes, and will see only the shards.
+        if (rule.name.starts_with("aten::_foreach_") && !tensor.is_inference()) {
+          tensor.unsafeGetTensorImpl()->bump_version();
+        }
+      });
+    }
+  }
+  if (const std::optional<size_t> format = rule.find("memory_format")) {
+    stack[*format] = c10::IValue();
+  }
+
+  const auto run = [&] {
+    map_elementwise(rule, stack, anchors, [](const at::Tensor& tensor, const at::Tensor&) {
+      const ShardedStorage* storage = ShardedStorage::of(tensor);
+      return storage != nullptr ? storage->shard().now.data : tensor;
+    });
+    call.run_on(stack);
+  };
+  if (targets.empty()) {
+    run();
+    for (c10::IValue& result : stack) {
+      size_t item = 0;
+      result = map_tensors(result, [&](const at::Tensor& local) {
+        return from_local(local, anchors[item++], rule.name);
+      });
+    }
+  } else {
+    team.write(targets, rule.name, run);
+  }
+  if (rule.overflow_flag) {
+    raise_flag_everywhere(team, rule, call.argument(*rule.overflow_flag).toTensor());
+  }
+  call.finish(std::move(stack));
+}
+
+}  // namespace lazyshard

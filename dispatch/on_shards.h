@@ -1,0 +1,17 @@
+#pragma once
+
+#include "dispatch/call.h"
+
+namespace lazyshard {
+
+// How many items a per-item op has; 1 for any other.
+size_t item_count(const Call& call);
+
+// The operand that decides how one item of a pointwise op is split among the ranks. Undefined if
+// that item cannot run on shards. See Note [Which ops run on shards].
+at::Tensor anchor_of(const Call& call, size_t item);
+
+// Runs the op on this rank's elements. There is an anchor for each item, and all are of one team.
+void run_on_shards(const Call& call, std::span<const at::Tensor> anchors);
+
+}  // namespace lazyshard

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+// Note [Which ops run on shards]
+// An op is a write only if an operand that it writes is sharded. Reads may happen on one rank
+// alone, so outside a collective scope they gather and give plain results.
+//
+//                  outside a scope                     inside one
+//   view           lazy                                lazy
+//   *_like         plain, nothing gathered             sharded
+//   pointwise      gathered                            on shards, if no operand is a plain array
+//   norm           from the owners' partial results    partial, then all-reduce (sum, max... too)
+//   other read     gathered                            gathered
+//   pointwise write  on shards; plain operands are sliced
+//   other write      on a gathered copy, of which each rank keeps its part
+
+namespace lazyshard {
+
+enum class Kind {
+  kView,       // Shares the storage, and never sees the fallback.
+  kMetadata,   // Looks at shapes and options only.
+  kPointwise,  // _foreach and fused optimizer ops too.
+  kReduction,
+  kConcatenation,
+  kSet,
+  kResize,
+  kCommunication,  // Keeps using its operands after it returns.
+  kOther,
+};
+
+enum class Reduction { kNone, kNorm, kSum, kMean, kMax, kMin };
+
+// A tensor, optional tensor or list of either in an op's schema.
+struct TensorArgument {
+  size_t index;
+  bool written;
+  bool elementwise;  // Its elements line up with those of the other elementwise operands.
+};
+
+// How one op treats sharded operands. It is worked out once, from the schema and a few tables.
+struct Rule {
+  explicit Rule(const c10::OperatorHandle& op);
+
+  std::optional<size_t> find(std::string_view argument) const;
+
+  std::string_view name;  // Lasts as long as the process.
+  const c10::FunctionSchema* schema;
+  Kind kind = Kind::kOther;
+  Reduction reduction = Reduction::kNone;
+  std::vector<TensorArgument> tensors;
+  bool is_aten = false;
+  bool per_item = false;       // Item i of each list depends only on item i of the others.
+  bool ignores_input = false;  // A fill, or a *_like: the old values of `self` do not matter.
+  std::optional<size_t> writes_only_if;  // A flag without which nothing is written.
+  std::optional<size_t> overflow_flag;   // A plain tensor that any rank may raise for all.
+};
+
+// Composite ops that read their operands' memory without dispatching first.
+bool reads_before_dispatch(const c10::OperatorHandle& op);
+
+}  // namespace lazyshard
