@@ -1,0 +1,47 @@
+"""Well-known module methods that read their parameters through raw pointers."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from lazyshard._scopes import gathered
+from lazyshard._tensor import is_sharded
+
+Method = Callable[..., Any]
+
+_wrappers: set[Method] = set()
+
+
+def _with_parameters_gathered(method: Method) -> Method:
+    def wrapper(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        with gathered(self):
+            return method(self, *args, **kwargs)
+
+    return wrapper
+
+
+def _skipped_if_sharded(method: Method) -> Method:
+    def wrapper(self: nn.Module) -> None:
+        if not any(is_sharded(parameter) for parameter in self.parameters()):
+            method(self)
+
+    return wrapper
+
+
+_ADAPTERS = {
+    "save_pretrained": _with_parameters_gathered,  # It also finds ties by pointer.
+    "flatten_parameters": _skipped_if_sharded,  # cuDNN's wish for one buffer of all weights.
+}
+
+
+def adapt(root: nn.Module) -> None:
+    """Adapts the classes, not the instances, so that a model still copies and pickles."""
+    for cls in {base for module in root.modules() for base in type(module).__mro__}:
+        for name, adapter in _ADAPTERS.items():
+            method = vars(cls).get(name)
+            if callable(method) and method not in _wrappers:
+                wrapper = functools.wraps(method)(adapter(method))
+                _wrappers.add(wrapper)
+                setattr(cls, name, wrapper)

@@ -1,0 +1,52 @@
+"""The context managers `collective` and `gathered`."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+
+from lazyshard import _native, _torch_internals
+
+
+@contextlib.contextmanager
+def closing_with(op: str) -> Iterator[None]:
+    """Ends with the native `op`, which is told whether the body completed."""
+    try:
+        yield
+    except BaseException:
+        _native.call(op, False)
+        raise
+    _native.call(op, True)
+
+
+@contextlib.contextmanager
+def collective() -> Iterator[None]:
+    """A scope in which every rank runs the same ops, as in `optimizer.step()`.
+
+    Pointwise ops and `*_like` on sharded tensors then run on the shards and give sharded results,
+    and reductions move numbers, not tensors.
+    """
+    _native.call("enter_collective")
+    with closing_with("leave_collective"):
+        yield
+
+
+@contextlib.contextmanager
+def gathered(*modules_or_tensors: nn.Module | torch.Tensor) -> Iterator[None]:
+    """Keeps sharded tensors whole on this rank, for code that reads raw pointers.
+
+    Any rank may do this alone. What is written through a raw pointer is not kept.
+    """
+    tensors: list[torch.Tensor] = []
+    for item in modules_or_tensors:
+        if not isinstance(item, nn.Module | torch.Tensor):
+            raise TypeError(
+                f"lazyshard: gathered takes modules and tensors, not {type(item).__name__}."
+            )
+        tensors += [*item.parameters(), *item.buffers()] if isinstance(item, nn.Module) else [item]
+    pins = _torch_internals.new_pins(tensors)
+    try:
+        yield
+    finally:
+        pins.release()

@@ -1,0 +1,43 @@
+"""`stats`."""
+
+import dataclasses
+
+import torch
+from torch import nn
+
+from lazyshard import _native
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Stats:
+    """This rank's figures for one model, since `shard`. Its gradients and optimizer state count too.
+
+    Attributes:
+        shard_bytes: The bytes of parameters that this rank stores.
+        window_bytes: The bound on gathered parameters.
+        gathered_bytes: What is gathered now.
+        peak_gathered_bytes: The most that has been at once.
+        gathers: How many times a unit or a single tensor was gathered.
+        planned_gathers: How many of those needed no request.
+        requests: Point-to-point requests sent, for data or for norms.
+        reductions: Buckets of gradients reduced.
+    """
+
+    shard_bytes: int
+    window_bytes: int
+    gathered_bytes: int
+    peak_gathered_bytes: int
+    gathers: int
+    planned_gathers: int
+    requests: int
+    reductions: int
+
+
+def stats(module: nn.Module | torch.Tensor) -> Stats:
+    """This rank's figures for a sharded model or tensor. It involves no other rank."""
+    if not isinstance(module, nn.Module | torch.Tensor):
+        raise TypeError(
+            f"lazyshard: stats takes a module or a tensor, not {type(module).__name__}."
+        )
+    tensors = list(module.parameters()) if isinstance(module, nn.Module) else [module]
+    return Stats(**_native.call("stats", tensors))

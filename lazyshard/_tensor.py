@@ -1,0 +1,93 @@
+"""`ShardedTensor`, and the questions that can be asked of one."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import nn
+
+from lazyshard import _native, _torch_internals
+from lazyshard._torch_internals import PARAMETER_MARK
+
+_KEY_BITS: int = _native.call("_key_bits")
+_tensor_data: Any = torch.Tensor.data
+
+
+class ShardedTensor(torch.Tensor):
+    """A tensor of which each rank stores a part. It has the whole tensor's shape and value.
+
+    Sharded parameters, their state-dict entries and the results of `shard_tensor` have this type.
+    Views, gradients and optimizer state are sharded too but are of type `torch.Tensor`, so test with
+    `is_sharded`.
+    """
+
+    __torch_function__ = _torch_internals.no_torch_function
+    _plain_parameter_type: type[nn.Parameter] = nn.Parameter
+
+    def __new__(cls, data: torch.Tensor, requires_grad: bool = True, **_: Any) -> Any:
+        """Code that rebuilds a parameter as `type(p)(data)` gets an ordinary one."""
+        return cls._plain_parameter_type(data, requires_grad)
+
+    @property  # type: ignore[override]
+    def data(self) -> torch.Tensor:
+        data: torch.Tensor = _tensor_data.__get__(self)
+        return data
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        if is_sharded(self) and isinstance(value, torch.Tensor):
+            _native.call("_assign_data", self, value)
+        else:
+            _tensor_data.__set__(self, value)
+
+    def detach(self) -> torch.Tensor:
+        detached = super().detach()
+        if type(detached) is torch.Tensor:
+            detached.__class__ = ShardedTensor
+        return detached
+
+
+@functools.cache
+def _sharded_type(parameter_type: type[nn.Parameter]) -> type[ShardedTensor]:
+    if parameter_type is nn.Parameter:
+        return ShardedTensor
+    members = {"_plain_parameter_type": parameter_type}
+    sharded = type(f"Sharded{parameter_type.__name__}", (ShardedTensor, parameter_type), members)
+    _torch_internals.treat_as_plain(sharded)
+    return sharded
+
+
+def mark_sharded(parameter: nn.Parameter) -> None:
+    if not isinstance(parameter, ShardedTensor):
+        parameter.__class__ = _sharded_type(type(parameter))  # type: ignore[assignment]
+        setattr(parameter, PARAMETER_MARK, True)
+
+
+def mark_plain(tensor: torch.Tensor) -> None:
+    if isinstance(tensor, ShardedTensor):
+        is_parameter = vars(tensor).pop(PARAMETER_MARK, False)
+        tensor.__class__ = tensor._plain_parameter_type if is_parameter else torch.Tensor  # type: ignore[assignment]
+
+
+def is_sharded(tensor: object) -> bool:
+    """Whether `tensor` is a sharded tensor or a view of one."""
+    return (
+        isinstance(tensor, torch.Tensor)
+        and _torch_internals.dispatch_key_bits(tensor) & _KEY_BITS != 0
+        and bool(_native.call("is_sharded", tensor))
+    )
+
+
+def local_shard(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's elements of a sharded tensor: flat, in memory order, and not a copy.
+
+    It follows the tensor until the next write to it outside a collective scope.
+    """
+    local: torch.Tensor = _native.call("local_shard", tensor)
+    return local
+
+
+def full_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    """A plain copy of the whole value, outside autograd. Any rank may call it alone."""
+    whole: torch.Tensor = _native.call("full_tensor", tensor)
+    return whole
