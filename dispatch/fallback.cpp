@@ -1,5 +1,6 @@
 #include "dispatch/fallback.h"
 
+#include <ATen/ops/empty.h>
 #include <ATen/ops/index_select.h>
 #include <ATen/ops/tensor.h>
 
@@ -156,6 +157,28 @@ void resize(const Call& call) {
   run_pinned(call);
 }
 
+// The kernel compares data pointers, so it is kept away from sharded storages.
+void set_storage(const Call& call) {
+  const at::Tensor self = call.argument(0).toTensor();
+  const c10::IValue source = call.named("source");
+  if (source.isTensor() && ShardedStorage::of(source.toTensor()) != nullptr) {
+    TORCH_CHECK(self.options().type_equal(source.toTensor().options()),
+                "set_ needs a source of type ", self.toString(), ", not ",
+                source.toTensor().toString());
+    rebind(self, source.toTensor());
+    call.finish({self});
+    return;
+  }
+  Stack stack = call.arguments();
+  {
+    const NoDispatchGuard hidden;
+    stack[0] = at::empty({0}, self.options());
+  }
+  call.run_on(stack);
+  rebind(self, stack[0].toTensor());
+  call.finish(std::move(stack));
+}
+
 }  // namespace
 
 void run_sharded(const Call& call) {
@@ -163,7 +186,9 @@ void run_sharded(const Call& call) {
   const Census census = take_census(call);
   if (census.sharded == 0) {
     call.run();
-  } else if (rule.kind == Kind::kView || rule.kind == Kind::kSet) {
+  } else if (rule.kind == Kind::kSet) {
+    set_storage(call);
+  } else if (rule.kind == Kind::kView) {
     call.run();
     for (const c10::IValue& result : call.results()) {
       Call::for_each_in(result, restore_key);

@@ -13,9 +13,9 @@ from lazyshard._tensor import ShardedTensor
 def _hook_torch() -> None:
     _tensor_methods.install()
     _torch_internals.treat_as_plain(ShardedTensor)
+    _torch_internals.let_fake_mode_accept(ShardedTensor)
     _torch_internals.wrap_backward(_backward.as_round)
     _torch_internals.wrap_step_bodies(_optimizers.in_scope)
-    _native.call("_register_kernels")  # Looked up now, or the lookup would notify itself.
     _torch_internals.after_new_ops(lambda: _native.call("_register_kernels"))
 
 

@@ -61,3 +61,6 @@ def call(name: str, *args: Any) -> Any:
     """Calls `torch.ops.lazyshard.<name>`, unseen by any mode."""
     with _torch_internals.Unobserved():
         return getattr(torch.ops.lazyshard, name).default(*args)
+
+
+call("_register_kernels")  # Claims the dispatch key, or says who has.

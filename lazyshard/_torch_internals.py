@@ -67,6 +67,13 @@ def treat_as_plain(tensor_type: type[torch.Tensor]) -> None:
     _foreach_utils._foreach_supported_types.append(tensor_type)
 
 
+def let_fake_mode_accept(tensor_type: type[torch.Tensor]) -> None:
+    """FakeTensorMode would otherwise leave the op to the type's own `__torch_dispatch__`."""
+    fake_tensor = torch._subclasses.fake_tensor
+    is_foreign = fake_tensor._check_for_subclass_arg
+    fake_tensor._check_for_subclass_arg = lambda x: not isinstance(x, tensor_type) and is_foreign(x)
+
+
 def wrap_backward(around: Callable[[Callable[[], Any], Any], Any]) -> None:
     """Sends every `backward()`, but not `autograd.grad`, through `around(run, roots)`."""
     engine = torch.autograd.graph._engine_run_backward

@@ -270,6 +270,7 @@ void Gatherer::forget(const Unit& unit) {
 }
 
 void Gatherer::start_stretch(int64_t epoch, Phase phase) {
+  follows_backward_ = phase_ == Phase::kBackward && phase == Phase::kForward;
   phase_ = phase;
   trace_ = {};
   cursor_ = 0;

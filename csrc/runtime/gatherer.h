@@ -43,7 +43,7 @@ class Gatherer {
   void await_arrival(Unit& unit);
   void fetch_into(Shard& shard, const at::Tensor& buffer);
   void count_mapped(Unit& unit);
-  Plan& plan() { return plans_[static_cast<size_t>(phase_)]; }
+  Plan& plan() { return plans_[follows_backward_ ? 3 : static_cast<size_t>(phase_)]; }
 
   Channel& channel_;
   PlannedLane& planned_;
@@ -51,7 +51,10 @@ class Gatherer {
   ReleaseVote& vote_;
 
   Phase phase_ = Phase::kScope;
-  std::array<Plan, 3> plans_;  // By phase; a scope's stays empty.
+  // By phase; a scope's stays empty. A forward straight after a backward, as when accumulating,
+  // finds its first units still in the window, so it has a plan of its own.
+  std::array<Plan, 4> plans_;
+  bool follows_backward_ = false;
   Plan trace_;
   size_t cursor_ = 0;
   Unit* current_ = nullptr;

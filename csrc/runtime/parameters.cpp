@@ -2,7 +2,7 @@
 
 #include <torch/csrc/autograd/variable.h>
 
-#include "csrc/tensor/sharded_storage.h"
+#include "csrc/runtime/team.h"
 
 namespace lazyshard {
 
@@ -27,6 +27,9 @@ void Parameters::rearrange(std::span<const int32_t> positions) {
 
 void StrayBackwardCheck::operator()(const at::Tensor& tensor) {
   const ShardedStorage* storage = ShardedStorage::of(tensor);
+  if (storage != nullptr) {
+    Team::of(*storage).channel().check();  // A team that has failed holds no rounds.
+  }
   const bool is_traced = tensor.grad().key_set().has(c10::DispatchKey::Python);
   TORCH_CHECK(storage == nullptr || is_traced, "lazyshard: the gradient of ", storage->shard().name,
               " came from a backward that lazyshard did not see, so it is not averaged. Call "

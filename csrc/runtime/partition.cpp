@@ -7,7 +7,7 @@ namespace lazyshard {
 namespace {
 
 // Below this a gather is mostly latency. Small models merge less, or they would be one unit.
-constexpr int64_t kWorthwhileBytes = int64_t{1} << 20U;
+constexpr int64_t kWorthwhileBytes = int64_t{512} << 10U;
 constexpr int64_t kFewestUnits = 16;
 
 struct Run {

@@ -1,6 +1,9 @@
 #include "csrc/runtime/round.h"
 
 #include <ATen/ops/empty.h>
+#include <ATen/ops/empty_strided.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/variable.h>
 
 #include <numeric>
@@ -50,6 +53,19 @@ at::Tensor flat_gradient(const at::Tensor& grad, const at::Tensor& parameter) {
     return flatten_like(plain_copy(grad), parameter);
   }
   return flatten_like(grad.layout() == at::kStrided ? grad : grad.to_dense(), parameter);
+}
+
+// Under a dispatch mode, passes the gradient through the ops that AccumulateGrad would have run.
+at::Tensor as_modes_expect(const at::Tensor& grad, const at::Tensor& parameter, bool has_grad) {
+  at::Tensor result;
+  if (has_grad) {
+    const NoDispatchGuard hidden;
+    result = at::empty_strided(parameter.sizes(), parameter.strides(), parameter.options()).zero_();
+  }
+  autograd::AccumulateGrad::accumulateGrad(
+      parameter, result, grad, /*num_expected_refs=*/1,
+      [&](at::Tensor&& update) { result = std::move(update); });
+  return result;
 }
 
 void add_gradient(at::Tensor& sum, const at::Tensor& more) {
@@ -221,8 +237,12 @@ void Round::arrive(Leaf& leaf, const at::Tensor& grad) {
   TORCH_CHECK(!grad.key_set().has(c10::DispatchKey::Python), "lazyshard: on rank ", team_->rank(),
               ", the gradient of ", leaf.shard->name,
               " is a tensor subclass, which cannot be averaged. Use torch.autograd.grad.");
+  const at::Tensor seen =
+      c10::impl::dispatch_mode_enabled()
+          ? as_modes_expect(grad, leaf.tensor, leaf.arrived || leaf.tensor.grad().defined())
+          : grad;
   const NoDispatchGuard hidden;
-  const at::Tensor flat = flat_gradient(grad, leaf.tensor);
+  const at::Tensor flat = flat_gradient(seen, leaf.tensor);
   const std::lock_guard lock(mutex_);
   add_gradient(leaf.planned && !leaf.gradient.started ? leaf.gradient.dense : leaf.late, flat);
   leaf.arrived = true;

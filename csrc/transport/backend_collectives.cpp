@@ -69,6 +69,10 @@ TransferPtr BackendCollectives::reduce(std::vector<Piece> pieces) {
   at::Tensor packed = rows.view(-1);
   at::Tensor sums = at::empty({width}, options);
   auto work = reductions_->reduce_scatter_single(sums, packed);
+  if (options.device().is_cpu()) {
+    work->wait();  // gloo's reduce-scatter does its last step in wait(), and cannot be polled.
+    work.reset();
+  }
   auto unpack = [pieces = std::move(pieces), sums, packed, rank = reductions_->getRank()] {
     int64_t start = 0;
     for (const Piece& piece : pieces) {

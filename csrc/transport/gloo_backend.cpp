@@ -1,9 +1,11 @@
 #include "csrc/transport/gloo_backend.h"
 
 #include <ATen/ops/full.h>
+#include <pthread.h>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 
+#include <future>
 #include <numeric>
 #include <random>
 
@@ -46,14 +48,16 @@ StorePtr fresh_store(c10d::ProcessGroup& group, c10::Device device) {
 }
 
 BackendPtr private_gloo(c10d::ProcessGroup& group, const StorePtr& store) {
-  using Options = c10d::ProcessGroupGloo::Options;
-  const BackendPtr theirs = backend_for(group, at::kCPU);
-  auto options = Options::create(timeout_of(group));
-  if (auto* gloo = dynamic_cast<c10d::ProcessGroupGloo*>(theirs.get())) {
-    options->devices = {gloo->getOptions()->devices.front()};
-  } else {
-    options->devices = {Options::create_default()->devices.front()};
-  }
+  // gloo's socket thread spins while another thread holds a connection's lock. If it has preempted
+  // that thread, it spins for a whole time slice: a third of a small model's step where each rank
+  // has one core. A thread that inherits the batch policy does not preempt when it wakes.
+  const auto make_device = [timeout = timeout_of(group)] {
+    const sched_param priority{};
+    pthread_setschedparam(pthread_self(), SCHED_BATCH, &priority);
+    return c10d::ProcessGroupGloo::Options::create_default(timeout);
+  };
+  const auto options = std::async(std::launch::async, make_device).get();
+  options->devices.resize(1);
   options->threads = 1;
   return c10::make_intrusive<c10d::ProcessGroupGloo>(store, group.getRank(), group.getSize(),
                                                      options);

@@ -15,8 +15,8 @@ GroupPtr make_gloo_group(const StorePtr& store, int rank, int size);
 StorePtr fresh_store(c10d::ProcessGroup& group, c10::Device device);
 
 // Collective. A gloo context over the ranks of `group` that belongs to no process group, so that it
-// shares no order with the user's collectives and outlives destroy_process_group(). If the group
-// runs on gloo, it uses that backend's device and opens no port.
+// shares no order with the user's collectives and outlives destroy_process_group(). It listens
+// where any gloo group of the job does: on GLOO_SOCKET_IFNAME, or else the host name's address.
 BackendPtr private_gloo(c10d::ProcessGroup& group, const StorePtr& store);
 
 // Collective. A communicator of the group's own backend for `device`, with an order of its own.

@@ -23,6 +23,7 @@ void go_home(Shard& shard) {
 
 void Ledger::record(const Shard& shard, std::string_view op, uint64_t op_hash) {
   digest_ = mix(mix(digest_, shard.id), mix(shard.now.stamp.history, op_hash));
+  ++writes_;
   if (journal_.size() < kJournalLimit) {
     journal_.push_back({op, &shard});
   }
@@ -101,7 +102,7 @@ Ledger::Lookup Ledger::find(int64_t epoch, const Wanted& wanted) {
   Shard& shard = **place;
   const int64_t version = shard.now.stamp.version;
   if (wanted.stamp.version > version || (wanted.stamp.version == version && shard.writing)) {
-    return {State::kLater, {}, shard.name};
+    return {wanted.stamp.version > version ? State::kLater : State::kBeingWritten, {}, shard.name};
   }
   const auto old = std::ranges::find(shard.retired, wanted.stamp.version,
                                      [](const Content& content) { return content.stamp.version; });

@@ -22,7 +22,7 @@ namespace lazyshard {
 class Ledger {
  public:
   struct Lookup {
-    enum class State { kReady, kLater, kGone, kDiffers } state;
+    enum class State { kReady, kBeingWritten, kLater, kGone, kDiffers } state;
     Content content{};
     std::string name{};
   };
@@ -54,6 +54,7 @@ class Ledger {
   void start_epoch();
 
   int64_t epoch() const { return epoch_; }
+  int64_t writes() const { return writes_; }
   bool at_fence() const { return at_fence_; }
   bool empty();
   // This epoch's writes, one line each.
@@ -77,6 +78,7 @@ class Ledger {
   int64_t next_id_ = 0;
   uint64_t digest_ = 0;
   std::atomic<int64_t> epoch_ = 0;
+  std::atomic<int64_t> writes_ = 0;
   std::atomic<bool> at_fence_ = false;
 };
 

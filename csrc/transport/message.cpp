@@ -9,6 +9,7 @@ struct MessageHeader {
   int64_t type;
   int64_t epoch;
   int64_t number;
+  int64_t writes;
   double order;
   uint32_t shard_count;
   uint32_t text_size;
@@ -27,6 +28,7 @@ std::vector<std::byte> encode(const Message& message) {
   const MessageHeader header{static_cast<int64_t>(message.type),
                              message.epoch,
                              message.number,
+                             message.writes,
                              message.order,
                              static_cast<uint32_t>(message.shards.size()),
                              static_cast<uint32_t>(text.size())};
@@ -50,7 +52,7 @@ std::optional<Message> decode(std::span<const std::byte> bytes) {
     return std::nullopt;
   }
   Message message{static_cast<Message::Type>(header.type), header.epoch, header.number,
-                  header.order};
+                  header.writes, header.order};
   message.shards.resize(header.shard_count);
   std::copy_n(bytes.begin(), shard_bytes,
               std::as_writable_bytes(std::span(message.shards)).begin());

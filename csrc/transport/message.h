@@ -35,6 +35,7 @@ struct Message {
   Type type = Type::kPing;
   int64_t epoch = 0;
   int64_t number = 0;
+  int64_t writes = 0;  // How many the sender has made since the job began.
   double order = 0;
   std::vector<Wanted> shards{};
   std::string text{};

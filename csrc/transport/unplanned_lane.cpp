@@ -28,7 +28,8 @@ std::vector<double> norms_on_host(std::span<const Content> contents, double orde
 }  // namespace
 
 Message UnplannedLane::make_request(Message::Type type, std::span<Shard* const> shards) {
-  Message request{type, ledger_.epoch(), tags::kFirstReply + requests_++ % tags::kReplies};
+  Message request{type, ledger_.epoch(), tags::kFirstReply + requests_++ % tags::kReplies,
+                  ledger_.writes()};
   for (Shard* shard : shards) {
     TORCH_CHECK(!shard->writing, "lazyshard: rank ", channel_.rank(), " read ", shard->name,
                 " while it was being written. Read gradients once backward() has returned.");
@@ -64,8 +65,11 @@ TransferPtr UnplannedLane::fetch(std::span<const Target> targets, const at::Tens
       for (size_t index = first; index < first + count; ++index) {
         parts.push_back(shards[index]->part_of(landing[index], peer));
       }
-      exchange->receive(peer, static_cast<int>(request.number), parts, Parts::kScattered);
-      channel_.post(peer, request);
+      // A request that nobody waits for could be heard after its tensors are gone.
+      if (std::ranges::any_of(parts, &Span::size)) {
+        exchange->receive(peer, static_cast<int>(request.number), parts, Parts::kScattered);
+        channel_.post(peer, request);
+      }
     }
   });
   for (size_t index = 0; index < shards.size(); ++index) {
@@ -132,8 +136,10 @@ void UnplannedLane::catch_up() {
 
 bool UnplannedLane::try_answer(const Request& request) {
   using State = Ledger::Lookup::State;
-  // A rank writes nothing at a fence, and the fence cannot end while the asker waits.
-  const bool stuck = ledger_.epoch() == request.message.epoch && ledger_.at_fence();
+  // The missing write will never come if this rank has made as many as the asker, or is at a fence,
+  // which cannot end while the asker waits.
+  const bool stuck = ledger_.epoch() == request.message.epoch &&
+                     (ledger_.at_fence() || ledger_.writes() >= request.message.writes);
   std::vector<Content> contents;
   for (const Wanted& wanted : request.message.shards) {
     Ledger::Lookup found = ledger_.find(request.message.epoch, wanted);
@@ -141,7 +147,7 @@ bool UnplannedLane::try_answer(const Request& request) {
       contents.push_back(std::move(found.content));
       continue;
     }
-    if (found.state == State::kLater && !stuck) {
+    if (found.state == State::kBeingWritten || (found.state == State::kLater && !stuck)) {
       return false;
     }
     channel_.report(

@@ -28,6 +28,8 @@ class WorkTransfer : public Transfer {
     }
     if (work_) {
       std::exchange(work_, {})->wait();
+    }
+    if (finish_) {
       std::exchange(finish_, {})();
     }
     return true;
