@@ -1,0 +1,27 @@
+# The system's GoogleTest if there is one; Debian calls it libgtest-dev.
+find_package(GTest QUIET)
+if(NOT GTest_FOUND)
+  include(FetchContent)
+  set(INSTALL_GTEST OFF)
+  FetchContent_Declare(googletest
+    URL https://github.com/google/googletest/releases/download/v1.15.2/googletest-1.15.2.tar.gz)
+  FetchContent_MakeAvailable(googletest)
+endif()
+
+file(GLOB sources CONFIGURE_DEPENDS "*/*_test.cpp")
+add_executable(engine_tests ${sources})
+set_target_properties(engine_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+target_compile_options(engine_tests PRIVATE -O0)
+target_link_libraries(engine_tests PRIVATE engine GTest::gtest_main)
+add_test(NAME engine_tests COMMAND engine_tests)
+set_tests_properties(engine_tests PROPERTIES ENVIRONMENT GLOO_SOCKET_IFNAME=lo)
+
+# Built here for the linter to see. tests/ops builds it as a user would.
+add_library(libtorch_example OBJECT EXCLUDE_FROM_ALL ../examples/libtorch/train.cpp)
+target_link_libraries(libtorch_example PRIVATE lazyshard)
+
+find_package(benchmark QUIET)
+if(benchmark_FOUND)
+  add_executable(dispatch_benchmark EXCLUDE_FROM_ALL ../tools/benchmarks/dispatch_benchmark.cpp)
+  target_link_libraries(dispatch_benchmark PRIVATE engine benchmark::benchmark)
+endif()

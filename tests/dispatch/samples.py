@@ -1,0 +1,182 @@
+"""PyTorch's own samples of ops (op_db) and modules (module_db), sharded against plain.
+
+Each function runs on every rank and returns one verdict for each entry and form: "match", "raises"
+or "wrong", with a detail. `tools/conformance` runs them all; the tests run a seeded subset.
+"""
+
+import copy
+import itertools
+import random
+import warnings
+
+import torch
+import torch.distributed as dist
+from torch.utils._pytree import tree_leaves, tree_map
+
+import lazyshard
+
+UNINITIALIZED = (
+    "empty",
+    "new_empty",
+    "resize_",
+    "resize_as_",
+)  # Only their shapes can be compared.
+
+
+def _choose(entries, share, seed):
+    return [entry for entry in entries if random.Random(f"{seed} {entry[0]}").random() < share]
+
+
+def _comparable(value):
+    if not isinstance(value, torch.Tensor):
+        return value
+    value = value.detach()
+    return lazyshard.full_tensor(value) if lazyshard.is_sharded(value) else value
+
+
+def _compare(actual, expected, values=True):
+    actual, expected = (
+        [
+            x if isinstance(x, torch.Tensor | int | float | complex) else repr(x)
+            for x in map(_comparable, tree_leaves(side))
+        ]
+        for side in (actual, expected)
+    )
+    try:
+        for got, want in zip(actual, expected, strict=True):
+            if isinstance(want, str):
+                assert got == want
+            elif values:
+                torch.testing.assert_close(got, want, equal_nan=True, rtol=1e-4, atol=1e-5)
+            else:
+                assert got.shape == want.shape
+    except (AssertionError, ValueError) as error:
+        return "wrong", " ".join(str(error).split())[:200]
+    return "match", ""
+
+
+def _worst(verdicts):
+    return max(verdicts, key=lambda verdict: ["match", "raises", "wrong"].index(verdict[0]))
+
+
+def _is_dense(value):
+    return isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested
+
+
+def _rebuild(tree, sharded):
+    """A copy in which float tensors keep their strides, offsets and aliasing."""
+    copies = {}
+
+    def rebuild(value):
+        if not _is_dense(value):
+            return value.clone() if isinstance(value, torch.Tensor) else value
+        storage = value.untyped_storage()
+        if (key := (storage._cdata, value.dtype)) not in copies:
+            flat = torch.empty(0, dtype=value.dtype).set_(storage).clone()
+            copies[key] = (
+                lazyshard.shard_tensor(flat) if sharded and flat.is_floating_point() else flat
+            )
+        view = copies[key].as_strided(value.shape, value.stride(), value.storage_offset())
+        return view.conj() if value.is_conj() else view
+
+    return tree_map(rebuild, tree)
+
+
+def _check_sample(op, function, sample, in_scope):
+    def run(sharded):
+        first, args, kwargs = operands = _rebuild(
+            (sample.input, sample.args, sample.kwargs), sharded
+        )
+        torch.manual_seed(0)
+        if sharded and in_scope:
+            with lazyshard.collective():
+                return function(first, *args, **kwargs), operands
+        return function(first, *args, **kwargs), operands
+
+    try:
+        expected = run(False)
+    except Exception:
+        return None  # For example an in-place form whose result would be broadcast.
+    try:
+        return _compare(run(True), expected, not op.name.startswith(UNINITIALIZED))
+    except Exception as error:
+        return "raises", f"{type(error).__name__}: {error}"[:200]
+
+
+def check_ops(share, samples_each, seed=0):
+    from torch.testing._internal import common_methods_invocations as db
+
+    warnings.simplefilter("ignore")
+    report = {}
+    for name, op in _choose([(op.full_name, op) for op in db.op_db], share, seed):
+        if torch.float32 not in op.supported_dtypes("cpu"):
+            continue
+        forms = {
+            "": (op.op, False),
+            " in place": (op.inplace_variant, False),
+            " in a scope": (op.op, True),
+        }
+        for form, (function, in_scope) in forms.items():
+            torch.manual_seed(0)
+            samples = itertools.islice(
+                op.sample_inputs("cpu", torch.float32), samples_each if function else 0
+            )
+            verdicts = [_check_sample(op, function, sample, in_scope) for sample in samples]
+            if verdicts := [verdict for verdict in verdicts if verdict]:
+                report[name + form] = (*_worst(verdicts), [verdict for verdict, _ in verdicts])
+        dist.barrier()
+    return report
+
+
+def _check_module(info, sample, training):
+    torch.manual_seed(0)
+    constructor = sample.constructor_input
+    plain = info.module_cls(*constructor.args, **constructor.kwargs).train(training)
+
+    def run(sharded):
+        module = copy.deepcopy(plain)
+        if sharded:
+            lazyshard.shard(module)
+        args, kwargs = _rebuild((sample.forward_input.args, sample.forward_input.kwargs), sharded)
+        inputs = [x.requires_grad_() for x in args if _is_dense(x) and x.is_floating_point()]
+        torch.manual_seed(0)
+        with torch.no_grad():
+            inferred = module(*args, **kwargs)
+        outputs = module(*args, **kwargs)
+        terms = [y.sin().sum() for y in tree_leaves(outputs) if _is_dense(y) and y.requires_grad]
+        if terms:
+            sum(terms).backward()
+        return (
+            inferred,
+            outputs,
+            [t.grad for t in (*inputs, *module.parameters())],
+            [*module.buffers()],
+        )
+
+    try:
+        expected = run(False)
+    except Exception:
+        return None
+    try:
+        return _compare(run(True), expected)
+    except Exception as error:
+        return "raises", f"{type(error).__name__}: {error}"[:200]
+
+
+def check_modules(share, samples_each, seed=0):
+    from torch.testing._internal.common_modules import module_db
+
+    warnings.simplefilter("ignore")
+    report = {}
+    for name, info in _choose([(info.name, info) for info in module_db], share, seed):
+        for training in True, False:
+            torch.manual_seed(0)
+            samples = info.module_inputs_func(info, "cpu", torch.float32, False, training)
+            samples = [sample for sample in samples if sample.forward_input is not None]
+            verdicts = [_check_module(info, sample, training) for sample in samples[:samples_each]]
+            if verdicts := [verdict for verdict in verdicts if verdict]:
+                report[name + ("" if training else " in eval")] = (
+                    *_worst(verdicts),
+                    [v for v, _ in verdicts],
+                )
+    return report

@@ -1,0 +1,48 @@
+"""Whole programs in fresh processes."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+def run(*command, seconds=300, **options):
+    """The output of a command that must succeed."""
+    done = subprocess.run(
+        [*map(str, command)], capture_output=True, text=True, timeout=seconds, **options
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def torchrun(size, *arguments, **options):
+    launcher = "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"
+    return run(sys.executable, *launcher, "--nproc-per-node", size, *arguments, **options)
+
+
+def start_ranks(size, source):
+    """Runs a script on ranks that no launcher would kill. Returns each one's status and output."""
+    with tempfile.TemporaryDirectory() as folder:
+        prologue = f"""
+import os, time, torch, torch.distributed as dist, lazyshard
+rank = int(os.environ["RANK"])
+dist.init_process_group("gloo", init_method="file://{folder}/store", rank=rank, world_size={size})
+"""
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        processes = [
+            subprocess.Popen(
+                [sys.executable, "-c", prologue + source],
+                env=os.environ | {"RANK": str(rank)},
+                **options,
+            )
+            for rank in range(size)
+        ]
+        try:
+            outputs = [process.communicate(timeout=90)[0] for process in processes]
+        finally:
+            for process in processes:
+                process.kill()
+        return [(process.returncode, output) for process, output in zip(processes, outputs)]

@@ -1,0 +1,96 @@
+#include <ATen/ops/allclose.h>
+#include <ATen/ops/arange.h>
+#include <ATen/ops/ones.h>
+
+#include <future>
+#include <latch>
+
+#include "csrc/runtime/round.h"
+#include "csrc/runtime/sharding.h"
+#include "tests/thread_ranks.h"
+
+namespace lazyshard {
+
+TEST(Team, ALaggingRankReadsTheVersionOfItsOwnPlace) {
+  std::latch ahead(2);
+  on_thread_ranks(3, [&](Team& team) {
+    const at::Tensor values = at::arange(10, at::kFloat);
+    at::Tensor tensor = shard_alone(team, values);
+    if (team.rank() == 0) {
+      ahead.wait();
+      EXPECT_TRUE(tensor.equal(values));
+    }
+    tensor.add_(1);
+    if (team.rank() == 0) {
+      EXPECT_TRUE(tensor.equal(values + 1));
+    }
+    tensor.mul_(2);
+    tensor.reset();
+    if (team.rank() != 0) {
+      ahead.count_down();
+    }
+  });
+}
+
+TEST(Team, AShardLastsUntilEveryRankHasFreedIt) {
+  on_thread_ranks(2, [](Team& team) {
+    at::Tensor tensor = shard_alone(team, at::ones({4}));
+    if (team.rank() == 1) {
+      tensor.reset();
+    }
+    team.fence("one", Phase::kForward);
+    if (team.rank() == 0) {
+      EXPECT_EQ(tensor.sum().item<float>(), 4);
+      tensor.reset();
+    }
+    EXPECT_FALSE(team.ledger().empty());
+    team.fence("two", Phase::kForward);
+    EXPECT_TRUE(team.ledger().empty());
+  });
+}
+
+TEST(Team, AVoteReleasesFreedShardsBeforeTheNextFence) {
+  on_thread_ranks(4, [](Team& team) {
+    at::Tensor dropped = shard_alone(team, at::ones({8}));
+    const at::Tensor kept = shard_alone(team, at::ones({8}));
+    dropped.reset();
+    ASSERT_EQ(team.ledger().freed().size(), 1);
+    kept.sum();
+    for (int tick = 0; tick < 1000 && !team.ledger().freed().empty(); ++tick) {
+      std::this_thread::sleep_for(kTick);
+    }
+    EXPECT_TRUE(team.ledger().freed().empty());
+  });
+}
+
+TEST(Team, RanksAtDifferentFencesAllSayWhich) {
+  on_thread_ranks(3, [](Team& team) {
+    try {
+      team.fence(team.rank() == 2 ? "b" : "a", Phase::kForward);
+      ADD_FAILURE() << "no error";
+    } catch (const c10::DistError& error) {
+      EXPECT_NE(error.msg().find("rank 0 is at a while rank 2 is at b"), std::string::npos)
+          << error.msg();
+    }
+  });
+}
+
+TEST(Round, AveragesGradientsOnEveryTransport) {
+  for (const Transport transport : {Transport::kC10d, Transport::kShm, Transport::kBackend}) {
+    on_thread_ranks(3, [&](Team& team) {
+      const at::Tensor values = at::arange(100003, at::kFloat) / 1000;
+      const at::Tensor weight = values.clone().requires_grad_();
+      shard_model(team, {.parameters = {{"'weight'", weight}}, .transport = transport});
+      for (int round = 1; round <= 3; ++round) {
+        const at::Tensor loss = (weight.square() * team.rank()).sum();
+        Round backward(team.shared_from_this(), loss);
+        loss.backward();
+        backward.finish(true);
+        ASSERT_NE(ShardedStorage::of(weight.grad()), nullptr);
+        EXPECT_TRUE(at::allclose(weight.grad(), 2 * round * values));
+      }
+    });
+  }
+}
+
+}  // namespace lazyshard

@@ -1,0 +1,78 @@
+#include <ATen/ops/linalg_vector_norm.h>
+#include <ATen/ops/randn.h>
+
+#include <random>
+
+#include "csrc/transport/agreement.h"
+#include "csrc/transport/meeting.h"
+#include "csrc/transport/norms.h"
+#include "tests/thread_ranks.h"
+
+namespace lazyshard {
+
+TEST(Message, SurvivesEncoding) {
+  const Message message{Message::Type::kNorm, 3, 4, 5, 1.5, {{7, {8, 9}}, {10, {11, 12}}}, "text"};
+  EXPECT_EQ(decode(encode(message)), message);
+  const Message rambling{.type = Message::Type::kAbort, .text = std::string(100000, 'x')};
+  EXPECT_EQ(encode(rambling).size(), Message::kMaxBytes);
+}
+
+TEST(Message, DamagedBytesNeverDecodeToMoreThanThereIs) {
+  std::mt19937 random(0);  // NOLINT(cert-msc51-cpp)
+  const std::vector<std::byte> good =
+      encode({Message::Type::kRead, 1, 2, 3, 0, {{4, {5, 6}}}, "ab"});
+  int refused = 0;
+  for (int trial = 0; trial < 20000; ++trial) {
+    std::vector<std::byte> bytes = good;
+    bytes[random() % bytes.size()] = static_cast<std::byte>(random());
+    bytes.resize(bytes.size() - random() % 2 * (random() % bytes.size()));
+    const std::optional<Message> message = decode(bytes);
+    refused += message ? 0 : 1;
+    ASSERT_TRUE(!message || encode(*message).size() <= bytes.size());
+  }
+  EXPECT_GT(refused, 10000);
+}
+
+TEST(Norms, PartsCombineToTheWhole) {
+  const at::Tensor whole = at::randn({10}, at::kDouble);
+  for (const double order :
+       {0.0, 0.5, 1.0, 2.0, 300.0, -1.0, double{INFINITY}, -double{INFINITY}}) {
+    for (const int64_t cut : {0, 3, 10}) {
+      const auto norm = [&](int64_t begin, int64_t end) {
+        return partial_norm(whole.slice(0, begin, end), order).item<double>();
+      };
+      EXPECT_NEAR(combine_norms(norm(0, cut), norm(cut, 10), order),
+                  at::linalg_vector_norm(whole, order).item<double>(), 1e-9);
+    }
+  }
+}
+
+TEST(Meeting, MergesFlagsOfAnyLength) {
+  for (const int size : {1, 2, 5}) {
+    on_thread_ranks(size, [&](Team& team) {
+      for (const size_t count : {size_t{7}, size_t{50000}}) {
+        std::vector<bool> flags(count);
+        flags[count - 1 - team.rank()] = true;
+        const Ballot all =
+            meet(team.channel(), team.ledger(), "a test", 0, {team.rank(), 42, flags});
+        EXPECT_EQ(std::count(all.flags.end() - size, all.flags.end(), true), size);
+        EXPECT_EQ(std::count(all.flags.begin(), all.flags.end(), true), size);
+        EXPECT_EQ(all.reach, size - 1);
+        EXPECT_EQ(all.trace, 42);
+      }
+      EXPECT_EQ(
+          meet(team.channel(), team.ledger(), "a test", 0, {0, team.rank(), {}}).trace.has_value(),
+          size == 1);
+    });
+  }
+}
+
+TEST(Agreement, TakesTheLowestRanksText) {
+  on_thread_ranks(4, [](Team& team) {
+    EXPECT_EQ(first_text(team.channel(), team.rank() < 2 ? "" : std::string(team.rank(), 'x')),
+              "xx");
+    EXPECT_EQ(first_text(team.channel(), ""), "");
+  });
+}
+
+}  // namespace lazyshard
