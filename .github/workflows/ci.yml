@@ -1,0 +1,25 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+jobs:
+  test:
+    runs-on: ubuntu-latest
+    container: python:3.11-bookworm  # Its clang tools are the version that the code is formatted with.
+    timeout-minutes: 40
+    strategy:
+      fail-fast: false
+      matrix:
+        torch: ["2.15", "2.16"]
+    steps:
+      - uses: actions/checkout@v4
+      - run: git config --global --add safe.directory "$PWD"
+      - run: bash .ci/run
+        env:
+          TORCH: torch==${{ matrix.torch }}.*

@@ -1,0 +1,89 @@
+"""Peak memory of a job's hungriest rank.
+
+It is measured in a run of its own, in which malloc returns freed blocks at once. A rank is charged
+its anonymous memory and an equal share of the job's shared memory (PSS), sampled each millisecond.
+"""
+
+import ctypes
+import gc
+import statistics
+from collections.abc import Iterator
+
+import torch
+
+from benchmarks.job import Job
+from benchmarks.systems import import_system, make_step
+from benchmarks.workloads import Workload
+
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+MB = 2**20
+
+
+def _stages(system: str, workload: Workload) -> Iterator[None]:
+    libc = ctypes.CDLL(None)
+    libc.mallopt(M_MMAP_THRESHOLD, 16384)
+    libc.mallopt(M_TRIM_THRESHOLD, 0)
+    import_system(system)  # The baseline includes the imports, the model's too.
+    with torch.device("meta"):
+        workload.model()
+    libc.malloc_trim(0)
+    yield
+    step = make_step(system, workload)
+    gc.collect()
+    libc.malloc_trim(0)
+    yield
+    step()
+    step()  # The first with optimizer state in place.
+    yield
+
+
+class _Meter:
+    def __init__(self, job: Job) -> None:
+        self.job, self.shared = job, 0.0
+        self.mapped: list[int] = []
+
+    def read(self, file: str, *fields: str) -> list[list[int]]:
+        rows = []
+        for process in self.job.ranks:
+            with open(f"/proc/{process.pid}/{file}") as lines:
+                found = dict(line.split()[:2] for line in lines if line.startswith(fields))
+            rows.append([1024 * int(found.get(field, 0)) for field in fields])
+        return [list(column) for column in zip(*rows)]
+
+    def usage(self) -> list[float]:
+        private, mapped = self.read("status", "RssAnon:", "RssShmem:")
+        if mapped != self.mapped:  # PSS walks the page tables, so it is read only on a change.
+            self.mapped, self.shared = (
+                mapped,
+                statistics.mean(self.read("smaps_rollup", "Pss_Shmem:")[0]),
+            )
+        return [size + self.shared for size in private]
+
+
+def peak_mb(system: str, workload: Workload, world: int) -> float:
+    with Job(world, _stages, system, workload) as job:
+        job.advance()
+        meter = _Meter(job)
+        baseline = meter.usage()
+        samples: list[list[float]] = []
+        job.advance()
+        job.advance(while_waiting=lambda: samples.append(meter.usage()))
+    return max(now - base for sample in samples for now, base in zip(sample, baseline)) / MB
+
+
+def floor_mb(workload: Workload, world: int) -> float:
+    """Sharded weights, gradients and Adam moments, and what autograd saves for backward."""
+    model, saved = workload.model(), {}
+
+    def note(tensor: torch.Tensor) -> None:
+        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+
+    with (
+        torch.set_grad_enabled(workload.train),
+        torch.autograd.graph.saved_tensors_hooks(note, lambda _: torch.empty(0)),
+    ):
+        workload.loss_function(0)(model)
+    for parameter in model.parameters():
+        saved.pop(parameter.untyped_storage().data_ptr(), None)
+    state = (4 if workload.train else 1) * sum(p.nbytes for p in model.parameters()) / world
+    return (state + sum(storage.nbytes() for storage in saved.values())) / MB

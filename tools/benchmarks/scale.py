@@ -1,0 +1,65 @@
+"""Memory as ranks are added, and host time as tensors are."""
+
+import time
+from collections.abc import Iterator
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from benchmarks import memory
+from benchmarks.job import Job
+from benchmarks.workloads import WORKLOADS
+
+
+def host_times(transport: str, tensors: int) -> Iterator[tuple[float, float]]:
+    """Tiny layers, so that the time is bookkeeping."""
+    import lazyshard
+
+    lazyshard.shard(nn.Linear(1, 1), transport=transport)  # What a process pays once.
+    while True:
+        model = nn.Sequential(*(nn.Linear(16, 16) for _ in range(tensors // 2)))
+        dist.barrier()
+        start = time.perf_counter()
+        if transport != "auto":
+            lazyshard.shard(model, transport=transport)
+        times = [time.perf_counter() - start]
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+        for _ in range(5):
+            start = time.perf_counter()
+            model(torch.ones(16)).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            times.append(time.perf_counter() - start)
+        yield times[0], min(times[2:])
+
+
+def main() -> None:
+    print(f"{'transport':10}{'shard ms':>22}{'step ms':>22}   at 1,000 and 10,000 tensors")
+    for transport in "c10d", "shm", "auto":
+        with (
+            Job(2, host_times, transport, 1000) as few,
+            Job(2, host_times, transport, 10_000) as many,
+        ):
+            turns = [[job.advance()[0] for job in (few, many)] for _ in range(4)]
+        best = 1e3 * torch.tensor(turns).amin(0).t()
+        cells = [f"{a:.0f}, {b:.0f} (x{b / a:.1f})" for a, b in best.tolist()]
+        name, shard = ("unsharded", "-") if transport == "auto" else (transport, cells[0])
+        print(f"{name:10}{shard:>22}{cells[1]:>22}", flush=True)
+
+    systems, workload = ["fsdp2", "lazyshard-c10d", "lazyshard"], WORKLOADS["comm-heavy"]
+    print(
+        f"\n{'ranks':10}"
+        + "".join(f"{name:>16}" for name in ("floor", *systems))
+        + "   peak MB a rank"
+    )
+    for world in 2, 4, 8:
+        peaks = [
+            memory.floor_mb(workload, world),
+            *(memory.peak_mb(system, workload, world) for system in systems),
+        ]
+        print(f"{world:<10}" + "".join(f"{peak:16.0f}" for peak in peaks), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,69 @@
+"""Runs in full the checks of which the tests run a seeded part.
+
+python tools/conformance.py ops        # every op_db sample, on two ranks
+python tools/conformance.py modules    # every module_db sample, forward and gradients
+python tools/conformance.py programs   # 2,000 random programs, on 2 to 4 ranks and each transport
+"""
+
+import argparse
+import itertools
+import sys
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
+
+from dispatch.samples import check_modules, check_ops
+from ranks import TRANSPORTS, Ranks
+from runtime.programs import check_programs
+
+HOUR = 3600
+
+
+def run_samples(check: Callable[..., Any], transport: str) -> bool:
+    with Ranks(2) as ranks:
+        reports = ranks.run(check, 1.0, None, transport=transport, seconds=2 * HOUR)
+    passed = True
+    for rank, report in enumerate(reports):
+        for name, (verdict, detail, _) in report.items():
+            if verdict != "match" and (rank == 0 or reports[0][name][0] != verdict):
+                print(f"rank {rank}: {name}: {verdict}: {detail}")
+        entries = Counter(verdict for verdict, _, _ in report.values())
+        samples = Counter(verdict for _, _, verdicts in report.values() for verdict in verdicts)
+        print(f"rank {rank}: entries {dict(entries)}, samples {dict(samples)}")
+        passed &= entries["wrong"] == 0 and entries["match"] >= 0.99 * entries.total()
+    return passed
+
+
+def run_programs(count: int) -> bool:
+    settings = list(itertools.product([2, 3, 4], TRANSPORTS))
+    for index, (size, transport) in enumerate(settings):
+        seeds = range(count * index // len(settings), count * (index + 1) // len(settings))
+        with Ranks(size) as ranks:
+            compared = ranks.run(check_programs, seeds, transport=transport, seconds=HOUR)
+        print(
+            f"{size} ranks, {transport}: {len(seeds)} programs, {sum(compared)} values match",
+            flush=True,
+        )
+    return True
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("what", choices=["ops", "modules", "programs"])
+    parser.add_argument(
+        "--transport", choices=TRANSPORTS, default="c10d", help="for ops and modules"
+    )
+    parser.add_argument("--count", type=int, default=2000, help="for programs")
+    args = parser.parse_args()
+    if args.what == "programs":
+        return not run_programs(args.count)
+    return not run_samples(check_ops if args.what == "ops" else check_modules, args.transport)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
