@@ -2,7 +2,7 @@
 
 #include <c10/util/FunctionRef.h>
 
-#include "csrc/runtime/team.h"
+#include "csrc/runtime/pins.h"
 #include "dispatch/rule.h"
 
 namespace lazyshard {

@@ -5,6 +5,7 @@
 #include <ATen/ops/tensor.h>
 
 #include "csrc/device/no_dispatch_guard.h"
+#include "dispatch/casts.h"
 #include "dispatch/gathered.h"
 #include "dispatch/on_shards.h"
 #include "dispatch/reductions.h"
@@ -15,6 +16,8 @@ namespace {
 
 struct Census {
   int sharded = 0;
+  bool casts = false;
+  bool in_scope = false;
   bool writes = false;
   bool writes_whole_tensor = false;  // A written operand that is not elementwise.
 };
@@ -22,8 +25,10 @@ struct Census {
 Census take_census(const Call& call) {
   Census census;
   call.for_each_tensor([&](const TensorArgument& spec, const at::Tensor& tensor) {
-    if (ShardedStorage::of(tensor) != nullptr) {
+    census.casts = census.casts || CastStorage::of(tensor) != nullptr;
+    if (const ShardedStorage* storage = ShardedStorage::of(tensor)) {
       ++census.sharded;
+      census.in_scope = census.in_scope || Team::of(*storage).in_scope();
       census.writes = census.writes || call.writes(spec);
       census.writes_whole_tensor =
           census.writes_whole_tensor || (call.writes(spec) && !spec.elementwise);
@@ -108,7 +113,8 @@ std::vector<int64_t> items_on_shards(const Call& call, std::vector<at::Tensor>& 
 // True if the call was dealt with, whole or in parts.
 bool try_without_gathering(const Call& call, const Census& census) {
   const Rule& rule = call.rule;
-  if (!lists_match(call)) {
+  const bool may_run_on_shards = rule.kind == Kind::kReduction || census.writes || census.in_scope;
+  if (!(may_run_on_shards || rule.per_item) || !lists_match(call)) {
     return false;
   }
   std::vector<at::Tensor> anchors;
@@ -184,15 +190,18 @@ void set_storage(const Call& call) {
 void run_sharded(const Call& call) {
   const Rule& rule = call.rule;
   const Census census = take_census(call);
-  if (census.sharded == 0) {
-    call.run();
-  } else if (rule.kind == Kind::kSet) {
-    set_storage(call);
-  } else if (rule.kind == Kind::kView) {
+  std::vector<CastPin> casts;
+  if (census.casts && rule.kind != Kind::kView && rule.kind != Kind::kMetadata) {
+    casts = resolve_casts(
+        call, /*may_keep=*/rule.kind == Kind::kSet || rule.kind == Kind::kCommunication);
+  }
+  if (census.sharded == 0 || rule.kind == Kind::kView) {
     call.run();
     for (const c10::IValue& result : call.results()) {
       Call::for_each_in(result, restore_key);
     }
+  } else if (rule.kind == Kind::kSet) {
+    set_storage(call);
   } else if (rule.kind == Kind::kMetadata) {
     if (!rule.ignores_input || !try_without_gathering(call, census)) {
       call.run();
@@ -203,7 +212,7 @@ void run_sharded(const Call& call) {
     run_on_copies(call, Copy::kAll);
   } else if (rule.kind == Kind::kConcatenation && census.sharded > 2) {
     concatenate_in_turn(call);
-  } else if ((rule.kind != Kind::kOther || rule.per_item) && try_without_gathering(call, census)) {
+  } else if (try_cast_lazily(call) || try_without_gathering(call, census)) {
     return;
   } else if (census.writes) {
     run_on_copies(call, Copy::kWritten);
@@ -213,6 +222,7 @@ void run_sharded(const Call& call) {
 }
 
 void run_above_key(const Call& call) {
+  resolve_casts(call, /*may_keep=*/true);
   if (take_census(call).sharded == 0) {
     call.run();
   } else {

@@ -61,7 +61,8 @@ class Copies {
         const Shard& shard = entry.storage->shard();
         team.write({&entry.storage, 1}, rule.name, [&] {
           copy_bytes(span_of(shard.now.data).data,
-                     shard.part_of(span_of(entry.whole).data, team.rank()), shard.device);
+                     shard.part_of(span_of(entry.whole).data, team.rank(), shard.dtype),
+                     shard.device);
         });
       }
     }

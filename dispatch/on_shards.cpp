@@ -26,19 +26,6 @@ bool lines_up(const at::Tensor& tensor, const at::Tensor& anchor) {
          &ShardedStorage::of(tensor)->owner() == &ShardedStorage::of(anchor)->owner();
 }
 
-// Whether the result of clone, _to_copy or a *_like would be placed and laid out as `anchor` is.
-bool keeps_placement(const Call& call, const at::Tensor& anchor) {
-  const c10::IValue format = call.named("memory_format");
-  const c10::IValue device = call.named("device");
-  const c10::IValue layout = call.named("layout");
-  const c10::IValue pinned = call.named("pin_memory");
-  return (format.isNone() || format.toMemoryFormat() == at::MemoryFormat::Preserve ||
-          anchor.is_contiguous(format.toMemoryFormat())) &&
-         (device.isNone() || device.toDevice() == anchor.device()) &&
-         (layout.isNone() || layout.toLayout() == at::kStrided) &&
-         (pinned.isNone() || !pinned.toBool());
-}
-
 // What an operand that does not line up with the anchor contributes to this rank's elements.
 at::Tensor sliced_to(const at::Tensor& operand, const at::Tensor& anchor) {
   const at::Tensor plain = ShardedStorage::of(operand) != nullptr ? plain_copy(operand) : operand;
@@ -75,6 +62,18 @@ void raise_flag_everywhere(Team& team, const Rule& rule, const at::Tensor& flag)
 }
 
 }  // namespace
+
+bool keeps_placement(const Call& call, const at::Tensor& anchor) {
+  const c10::IValue format = call.named("memory_format");
+  const c10::IValue device = call.named("device");
+  const c10::IValue layout = call.named("layout");
+  const c10::IValue pinned = call.named("pin_memory");
+  return (format.isNone() || format.toMemoryFormat() == at::MemoryFormat::Preserve ||
+          anchor.is_contiguous(format.toMemoryFormat())) &&
+         (device.isNone() || device.toDevice() == anchor.device()) &&
+         (layout.isNone() || layout.toLayout() == at::kStrided) &&
+         (pinned.isNone() || !pinned.toBool());
+}
 
 size_t item_count(const Call& call) {
   return call.rule.per_item ? call.argument(0).toListRef().size() : 1;

@@ -4,6 +4,9 @@
 
 namespace lazyshard {
 
+// Whether the result of clone, _to_copy or a *_like would be placed and laid out as `anchor` is.
+bool keeps_placement(const Call& call, const at::Tensor& anchor);
+
 // How many items a per-item op has; 1 for any other.
 size_t item_count(const Call& call);
 

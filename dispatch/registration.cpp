@@ -4,6 +4,7 @@
 
 #include <unordered_set>
 
+#include "dispatch/casts.h"
 #include "dispatch/fallback.h"
 #include "dispatch/gathered.h"
 
@@ -164,8 +165,12 @@ class Registrar final {
       return;
     }
     if (reads_before_dispatch(*op)) {
-      wrap(DispatchKey::AutogradCPU, run_pinned);
-      wrap(kShardedKey, run_pinned);
+      const auto run = [](const Call& call) {
+        const std::vector<CastPin> casts = resolve_casts(call, /*may_keep=*/false);
+        run_pinned(call);
+      };
+      wrap(DispatchKey::AutogradCPU, run);
+      wrap(kShardedKey, run);
     }
     if (has(kShardedKey)) {  // Its author knows better.
       return;

@@ -39,7 +39,7 @@ const Names kMismarkedPointwise = {"equal"};
 const Names kRandomFills = {"uniform_", "normal_",    "random_",    "exponential_",
                             "cauchy_",  "geometric_", "log_normal_"};
 const Names kNotElementwise = {"state_steps", "value"};
-const Names kEarlyReaders = {"aten::max_pool1d"};
+const Names kEarlyReaders = {"aten::max_pool1d", "aten::quantile", "aten::nanquantile"};
 
 constexpr std::array<std::pair<std::string_view, Reduction>, 6> kReductions{
     {{"linalg_vector_norm", Reduction::kNorm},
@@ -181,7 +181,7 @@ std::optional<size_t> Rule::find(std::string_view argument) const {
 }
 
 bool reads_before_dispatch(const c10::OperatorHandle& op) {
-  return listed(kEarlyReaders, op.schema().name());
+  return listed(kEarlyReaders, op.schema().name()) && !op.schema().is_mutable();
 }
 
 }  // namespace lazyshard

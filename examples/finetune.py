@@ -53,7 +53,7 @@ def read_text(path: Path | None) -> str:
 def training_state(optimizer: torch.optim.Optimizer) -> Iterable[torch.Tensor]:
     """Parameters, gradients and optimizer state."""
     for parameter, state in optimizer.state.items():
-        yield from (parameter, parameter.grad, *state.values())
+        yield from (t for t in (parameter, parameter.grad, *state.values()) if t is not None)
 
 
 def main() -> None:
@@ -98,9 +98,8 @@ def main() -> None:
             (lazyshard.local_shard(t) if lazyshard.is_sharded(t) else t).nbytes for t in state
         )
         few = max(1, args.steps // 4)
-        print(
-            f"loss: {sum(losses[:few]) / few:.3f} at the start, {sum(losses[-few:]) / few:.3f} at the end"
-        )
+        start, end = sum(losses[:few]) / few, sum(losses[-few:]) / few
+        print(f"loss: {start:.3f} at the start, {end:.3f} at the end")
         print(
             f"parameters, gradients and optimizer state: {stored / MB:.0f} MB a rank, "
             f"{sum(t.nbytes for t in state) / MB:.0f} MB unsharded"

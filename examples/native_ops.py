@@ -17,10 +17,8 @@ rank, group = dist.get_rank(), dist.group.WORLD
 assert group is not None
 
 table = ops.shard(torch.arange(10.0), group.group_name)
-print(
-    f"rank {rank} stores {ops.local_shard(table).tolist()} and reads the sum {table.sum().item()}\n",
-    end="",
-)
+mine, total = ops.local_shard(table).tolist(), table.sum().item()
+print(f"rank {rank} stores {mine} and reads the sum {total}\n", end="")
 
 torch.manual_seed(0)
 model = nn.Sequential(nn.Linear(4, 16), nn.Tanh(), nn.Linear(16, 1))

@@ -23,7 +23,8 @@ def resolve(group: Group, device: torch.device) -> str:
     if isinstance(group, DeviceMesh):
         if group.ndim != 1:
             raise ValueError(
-                f"lazyshard: group is a {group.ndim}-D DeviceMesh. Pass a 1-D mesh, a ProcessGroup or None."
+                f"lazyshard: group is a {group.ndim}-D DeviceMesh. "
+                "Pass a 1-D mesh, a ProcessGroup or None."
             )
         group = group.get_group()
     if not isinstance(group, dist.ProcessGroup):

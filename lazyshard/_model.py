@@ -51,7 +51,8 @@ def _ignored_items(module: nn.Module, ignore: Ignored | Iterable[Ignored]) -> li
         if id(item) not in members:
             shown = repr(item) if isinstance(item, str) else f"a {type(item).__name__}"
             raise ValueError(
-                f"lazyshard: ignore takes the model's own parameters and submodules, and {shown} is not one."
+                f"lazyshard: ignore takes the model's own parameters and submodules, "
+                f"and {shown} is not one."
             )
     return items
 

@@ -87,11 +87,11 @@ class Sharding:
             map(id, replicas.values())
         ):
             return False
-        # Moving a model to the meta device disposes of it, and functional_call lends it other tensors.
+        # A move to the meta device disposes of a model; functional_call lends it other tensors.
         return all(isinstance(p, nn.Parameter) and not p.is_meta for p in sharded.values())
 
 
-# By id, since a module may define its own equality. Oldest first, which is an order all ranks share.
+# By id, since a module may define its own equality. Oldest first: all ranks share that order.
 _models: dict[int, tuple[weakref.ref[nn.Module], Sharding]] = {}
 
 

@@ -10,7 +10,7 @@ from lazyshard import _native
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Stats:
-    """This rank's figures for one model, since `shard`. Its gradients and optimizer state count too.
+    """This rank's figures for one model, since `shard`. Gradients and optimizer state count too.
 
     Attributes:
         shard_bytes: The bytes of parameters that this rank stores.
@@ -19,8 +19,10 @@ class Stats:
         peak_gathered_bytes: The most that has been at once.
         gathers: How many times a unit or a single tensor was gathered.
         planned_gathers: How many of those needed no request.
+        received_bytes: What those gathers brought from other ranks. Shared memory brings none.
         requests: Point-to-point requests sent, for data or for norms.
         reductions: Buckets of gradients reduced.
+        control_messages: Messages without tensor data sent, for everything on the model's group.
     """
 
     shard_bytes: int
@@ -29,8 +31,10 @@ class Stats:
     peak_gathered_bytes: int
     gathers: int
     planned_gathers: int
+    received_bytes: int
     requests: int
     reductions: int
+    control_messages: int
 
 
 def stats(module: nn.Module | torch.Tensor) -> Stats:

@@ -17,11 +17,11 @@ class ShardedTensor(torch.Tensor):
     """A tensor of which each rank stores a part. It has the whole tensor's shape and value.
 
     Sharded parameters, their state-dict entries and the results of `shard_tensor` have this type.
-    Views, gradients and optimizer state are sharded too but are of type `torch.Tensor`, so test with
-    `is_sharded`.
+    Views, gradients and optimizer state are sharded too but are of type `torch.Tensor`, so test
+    with `is_sharded`.
     """
 
-    __torch_function__ = _torch_internals.no_torch_function
+    __torch_function__ = _torch_internals.no_torch_function  # type: ignore[assignment]
     _plain_parameter_type: type[nn.Parameter] = nn.Parameter
 
     def __new__(cls, data: torch.Tensor, requires_grad: bool = True, **_: Any) -> Any:
@@ -69,11 +69,16 @@ def mark_plain(tensor: torch.Tensor) -> None:
         tensor.__class__ = tensor._plain_parameter_type if is_parameter else torch.Tensor  # type: ignore[assignment]
 
 
+def is_lazy(tensor: torch.Tensor) -> bool:
+    """A quick test that passes every sharded tensor and lazy cast, and no ordinary tensor."""
+    return _torch_internals.dispatch_key_bits(tensor) & _KEY_BITS != 0
+
+
 def is_sharded(tensor: object) -> bool:
     """Whether `tensor` is a sharded tensor or a view of one."""
     return (
         isinstance(tensor, torch.Tensor)
-        and _torch_internals.dispatch_key_bits(tensor) & _KEY_BITS != 0
+        and is_lazy(tensor)
         and bool(_native.call("is_sharded", tensor))
     )
 

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from lazyshard import _torch_internals
-from lazyshard._tensor import ShardedTensor, full_tensor, is_sharded
+from lazyshard import _native, _torch_internals
+from lazyshard._tensor import ShardedTensor, full_tensor, is_lazy, is_sharded
 
 Method = Callable[..., Any]
 
@@ -88,7 +88,12 @@ _originals: dict[str, Method] = {}
 def _choosing(original: Method, replacement: Method) -> Method:
     @functools.wraps(original)
     def method(self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        return (replacement if is_sharded(self) else original)(self, *args, **kwargs)
+        if not is_lazy(self):
+            return original(self, *args, **kwargs)
+        if is_sharded(self):
+            return replacement(self, *args, **kwargs)
+        _native.call("_make_cast_plain", self)
+        return original(self, *args, **kwargs)
 
     return method
 

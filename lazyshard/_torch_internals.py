@@ -91,8 +91,8 @@ def wrap_backward(around: Callable[[Callable[[], Any], Any], Any]) -> None:
 def wrap_step_bodies(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
     """Replaces the body of every optimizer's `step`, inside its hooks, with `wrap(body)`.
 
-    torch wraps each class's `step` in a function that runs the hooks, and schedulers keep their own
-    references to that. So the body is swapped inside it, from a hook, just before it is called.
+    torch wraps each class's `step` in a function that runs the hooks, and schedulers keep their
+    own references to that. So a hook swaps the body inside it, just before it is called.
     """
     seen: set[type] = set()
 

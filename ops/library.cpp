@@ -5,6 +5,7 @@
 
 #include <unordered_set>
 
+#include "csrc/runtime/pins.h"
 #include "csrc/runtime/sections.h"
 #include "csrc/runtime/teams.h"
 #include "csrc/runtime/tensors.h"
@@ -53,17 +54,23 @@ std::tuple<int64_t, std::string> shard_model_op(const Names& names, at::TensorLi
 c10::Dict<std::string, int64_t> stats_op(at::TensorList tensors) {
   std::unordered_set<const Shard*> shards;
   std::unordered_set<const Counters*> models;
+  std::unordered_set<Team*> teams;
   int64_t shard_bytes = 0;
+  int64_t control_messages = 0;
   for (const at::Tensor& tensor : tensors) {
     const ShardedStorage* storage = ShardedStorage::of(tensor);
     if (storage != nullptr && shards.insert(&storage->shard()).second) {
       shard_bytes +=
           storage->shard().layout.length(Team::of(*storage).rank()) * storage->shard().itemsize;
+      if (Team& team = Team::of(*storage); teams.insert(&team).second) {
+        control_messages += team.channel().control_messages();
+      }
       models.insert(storage->shard().counters.get());
     }
   }
   c10::Dict<std::string, int64_t> stats;
   stats.insert("shard_bytes", shard_bytes);
+  stats.insert("control_messages", control_messages);
   const auto add = [&](const char* name, const std::atomic<int64_t> Counters::*counter) {
     int64_t sum = 0;
     for (const Counters* model : models) {
@@ -76,6 +83,7 @@ c10::Dict<std::string, int64_t> stats_op(at::TensorList tensors) {
   add("peak_gathered_bytes", &Counters::peak_gathered_bytes);
   add("gathers", &Counters::gathers);
   add("planned_gathers", &Counters::planned_gathers);
+  add("received_bytes", &Counters::received_bytes);
   add("requests", &Counters::requests);
   add("reductions", &Counters::reductions);
   return stats;
@@ -87,6 +95,7 @@ struct Pins : torch::CustomClassHolder {
 
   explicit Pins(const std::vector<at::Tensor>& tensors) {
     for (const at::Tensor& tensor : tensors) {
+      make_cast_plain(tensor);
       if (ShardedStorage* storage = ShardedStorage::of(tensor)) {
         pins.emplace_back(*storage, /*writable=*/true);
       }
@@ -142,6 +151,7 @@ TORCH_LIBRARY(lazyshard, m) {
     sharded_storage(tensor, "assigning to .data");
     assign_data(tensor, value);
   });
+  m.def("_make_cast_plain", &make_cast_plain);
   m.def("_enter_step", &enter_step);
   m.def("_suspend_scopes", &suspend_scopes);
   m.def("_resume_scopes", &resume_scopes);

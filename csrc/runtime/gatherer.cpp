@@ -1,5 +1,7 @@
 #include "csrc/runtime/gatherer.h"
 
+#include <c10/util/ScopeExit.h>
+
 #include "csrc/device/no_dispatch_guard.h"
 
 namespace lazyshard {
@@ -17,49 +19,103 @@ bool is_settled(const Unit& unit) {
 
 }  // namespace
 
-void Gatherer::pin(ShardedStorage& storage, bool writable) {
-  Shard& shard = storage.shard();
-  ShardedStorage::Pinned& pinned = storage.pinned;
+void Gatherer::note_use(Shard& shard) {
   if (!std::exchange(shard.used, true)) {
     shard.first_use = ++clock_;
   }
-  if (pinned.count == 0) {
-    const NoDispatchGuard hidden;
-    if (!std::exchange(voted_, true)) {
-      vote_.cast();
-    }
-    notice_edits(shard);
-    // In a scope the owners write in place, so only a versioned request is safe.
-    Unit* unit = writable || phase_ == Phase::kScope ? nullptr : shard.unit;
-    if (unit == nullptr) {
-      pinned.copy = copy_of(shard);
-      shard.counters->add_gathered(shard.whole_bytes());
-      storage.attach(span_of(pinned.copy).data);
-    } else if (unit->mapping.defined() && shard.is_settled()) {
-      count_mapped(*unit);
-      storage.attach(span_of(unit->mapping).data + unit->parcel.members[shard.seat].whole_offset);
-    } else {
-      pin_unit(*unit, shard);
+  if (!std::exchange(voted_, true)) {
+    vote_.cast();
+  }
+  notice_edits(shard);
+}
+
+// In a scope the owners write in place, so there only a versioned request is safe.
+bool Gatherer::is_mapped(const Shard& shard) const {
+  return phase_ != Phase::kScope && shard.unit != nullptr && shard.unit->mapping.defined() &&
+         shard.is_settled();
+}
+
+// A member that an op is reading cannot be replaced with another dtype.
+bool Gatherer::fits_window(const Shard& shard, c10::ScalarType dtype) const {
+  const Unit* unit = shard.unit;
+  return phase_ != Phase::kScope && unit != nullptr &&
+         (unit->pins == 0 || !unit->is_current(shard) || unit->holds(shard, dtype));
+}
+
+void Gatherer::pin(ShardedStorage& storage, bool writable) {
+  Shard& shard = storage.shard();
+  LazyStorage::Pinned& pinned = storage.pinned;
+  const NoDispatchGuard hidden;
+  note_use(shard);
+  shard.read_in_full = true;
+  shard.wanted_as = shard.dtype;
+  if (pinned.count > 0) {
+    // It is attached already.
+  } else if (!writable && is_mapped(shard)) {
+    count_mapped(*shard.unit);
+    storage.attach(shard.unit->place_of(shard, shard.unit->mapping));
+  } else if (!writable && fits_window(shard, shard.dtype)) {
+    pin_unit(*shard.unit, shard, shard.dtype);
+    pinned.unit = shard.unit;
+    storage.attach(shard.unit->place_of(shard, shard.unit->buffer));
+  } else {
+    pinned.copy = copy_of(shard);
+    shard.counters->add_gathered(shard.whole_bytes());
+    storage.attach(span_of(pinned.copy).data);
+  }
+  ++pinned.count;
+  (pinned.unit != nullptr ? pinned.unit->streams : pinned.streams).note(shard.device);
+}
+
+void Gatherer::pin(CastStorage& cast) {
+  Shard& shard = cast.source().shard();
+  LazyStorage::Pinned& pinned = cast.pinned;
+  const NoDispatchGuard hidden;
+  note_use(shard);
+  shard.wanted_as = shard.read_in_full ? shard.dtype : cast.dtype;
+  const auto cast_from = [&](std::byte* whole, const at::Tensor& memory) {
+    pinned.copy = alias({whole, shard.whole_bytes()}, shard.dtype, memory).to(cast.dtype);
+    shard.counters->add_gathered(static_cast<int64_t>(cast.nbytes()));
+    cast.attach(span_of(pinned.copy).data);
+  };
+  Unit* unit = shard.unit;
+  if (pinned.count > 0) {
+    // It is attached already.
+  } else if (is_mapped(shard)) {
+    count_mapped(*unit);
+    cast_from(unit->place_of(shard, unit->mapping), unit->mapping);
+  } else if (!fits_window(shard, cast.dtype)) {
+    const at::Tensor whole = copy_of(shard);
+    cast_from(span_of(whole).data, whole);
+  } else {
+    pin_unit(*unit, shard, cast.dtype);
+    if (unit->dtypes[shard.seat] == cast.dtype) {
       pinned.unit = unit;
-      storage.attach(span_of(unit->buffer).data + unit->parcel.members[shard.seat].whole_offset);
+      cast.attach(unit->place_of(shard, unit->buffer));
+    } else {
+      const auto done = c10::make_scope_exit([&] { unpin_unit(*unit); });
+      unit->streams.note(shard.device);
+      cast_from(unit->place_of(shard, unit->buffer), unit->buffer);
     }
   }
   ++pinned.count;
   (pinned.unit != nullptr ? pinned.unit->streams : pinned.streams).note(shard.device);
 }
 
-void Gatherer::unpin(ShardedStorage& storage) {
-  ShardedStorage::Pinned& pinned = storage.pinned;
+void Gatherer::unpin(LazyStorage& storage, Shard& shard) {
+  LazyStorage::Pinned& pinned = storage.pinned;
   if (--pinned.count > 0) {
     return;
   }
-  storage.detach();
+  if (!storage.is_plain()) {  // A cast may become plain under an op that reads it.
+    storage.detach();
+  }
   if (pinned.unit != nullptr) {
     unpin_unit(*std::exchange(pinned.unit, nullptr));
   } else if (pinned.copy.defined()) {
     pinned.streams.retire(pinned.copy);
     pinned.copy.reset();
-    storage.shard().counters->add_gathered(-storage.shard().whole_bytes());
+    shard.counters->add_gathered(-static_cast<int64_t>(storage.nbytes()));
   }
 }
 
@@ -71,12 +127,11 @@ void Gatherer::refresh(ShardedStorage& storage) {
 
 at::Tensor Gatherer::copy_of(Shard& shard) {
   at::Tensor buffer = allocate_bytes(shard.whole_bytes(), shard.device);
-  const Unit* unit = shard.unit;
-  if (unit != nullptr && unit->mapping.defined() && shard.is_settled() && phase_ != Phase::kScope) {
+  if (is_mapped(shard)) {
     ++shard.counters->gathers;
-    const int64_t offset = unit->parcel.members[shard.seat].whole_offset;
-    copy_bytes(span_of(buffer).data, {span_of(unit->mapping).data + offset, shard.whole_bytes()},
-               at::kCPU);
+    ++shard.counters->planned_gathers;
+    copy_bytes(span_of(buffer).data,
+               {shard.unit->place_of(shard, shard.unit->mapping), shard.whole_bytes()}, at::kCPU);
   } else {
     fetch_into(shard, buffer);
   }
@@ -85,7 +140,8 @@ at::Tensor Gatherer::copy_of(Shard& shard) {
 
 void Gatherer::fetch_into(Shard& shard, const at::Tensor& buffer) {
   ++shard.counters->gathers;
-  const UnplannedLane::Target target{&shard, 0};
+  count_received(shard, shard.dtype);
+  const UnplannedLane::Target target{&shard, 0, shard.dtype};
   channel_.await(*unplanned_.fetch({&target, 1}, buffer), kReading);
 }
 
@@ -115,7 +171,12 @@ void Gatherer::count_mapped(Unit& unit) {
   ++unit.counters->planned_gathers;
 }
 
-void Gatherer::pin_unit(Unit& unit, const Shard& shard) {
+void Gatherer::count_received(const Shard& shard, c10::ScalarType dtype) {
+  shard.counters->received_bytes += (shard.layout.numel() - shard.layout.length(channel_.rank())) *
+                                    static_cast<int64_t>(c10::elementSize(dtype));
+}
+
+void Gatherer::pin_unit(Unit& unit, const Shard& shard, c10::ScalarType dtype) {
   const bool moved = current_ != &unit;
   const bool planned = !unit.mapping.defined();
   std::optional<size_t> step;
@@ -131,15 +192,20 @@ void Gatherer::pin_unit(Unit& unit, const Shard& shard) {
     }
   }
   unit.last_use = ++clock_;
-  if (!unit.holds(shard)) {
+  // A planned gather may bring another dtype than this reader needs, and then a request follows.
+  for (int slot = step ? plan().steps()[*step].slot : -1; !unit.holds(shard, dtype); slot = -1) {
     await_arrival(unit);
     make_room(unit);
-    start_gather(unit, step ? plan().steps()[*step].slot : -1);
+    unit.versions[shard.seat] = -1;
+    start_gather(unit, slot);
   }
   ++unit.pins;
   try {
-    if (moved && planned) {
-      prefetch(unit, step.has_value());
+    if (step) {
+      prefetch_planned();
+    } else if (Unit* guess =
+                   moved && planned ? unit.successor[static_cast<size_t>(phase_)] : nullptr) {
+      try_prefetch(*guess, -1, {});
     }
     await_arrival(unit);
   } catch (...) {
@@ -171,32 +237,28 @@ void Gatherer::make_room(Unit& unit) {
   }
 }
 
-void Gatherer::prefetch(Unit& current, bool on_plan) {
-  std::vector<const Unit*> needed_sooner;
-  const auto try_start = [&](Unit& unit, int slot) {
-    const auto may_evict = [&](const Unit& other) {
-      return !other.arriving && std::ranges::find(needed_sooner, &other) == needed_sooner.end();
-    };
-    if (unit.arriving || unit.pins > 0) {
-      return true;
-    }
-    if (!unit.buffer.defined() && !unit.window->admit(unit, may_evict)) {
-      return false;
-    }
-    unit.last_use = ++clock_;
-    start_gather(unit, slot);
-    return true;
+// False if there is no room.
+bool Gatherer::try_prefetch(Unit& unit, int slot, std::span<const Unit* const> needed_sooner) {
+  const auto may_evict = [&](const Unit& other) {
+    return !other.arriving && std::ranges::find(needed_sooner, &other) == needed_sooner.end();
   };
-  if (!on_plan) {
-    if (Unit* guess = current.successor[static_cast<size_t>(phase_)]) {
-      try_start(*guess, -1);
-    }
-    return;
+  if (unit.arriving || unit.pins > 0) {
+    return true;
   }
+  if (!unit.buffer.defined() && !unit.window->admit(unit, may_evict)) {
+    return false;
+  }
+  unit.last_use = ++clock_;
+  start_gather(unit, slot);
+  return true;
+}
+
+void Gatherer::prefetch_planned() {
   const auto ahead = plan().steps().subspan(cursor_);
+  std::vector<const Unit*> needed_sooner;
   int depth = 0;
   for (const auto& [unit, slot] : ahead.first(std::min(ahead.size(), kPrefetchSight))) {
-    if (slot >= 0 && (!try_start(*unit, slot) || ++depth == kPrefetchDepth)) {
+    if (slot >= 0 && (!try_prefetch(*unit, slot, needed_sooner) || ++depth == kPrefetchDepth)) {
       return;
     }
     needed_sooner.push_back(unit);
@@ -205,33 +267,39 @@ void Gatherer::prefetch(Unit& current, bool on_plan) {
 
 // Brings the members that are missing or stale into the unit's buffer.
 void Gatherer::start_gather(Unit& unit, int slot) {
-  std::vector<UnplannedLane::Target> stale;
+  std::vector<UnplannedLane::Target> targets;
   for (const Parcel::Member& member : unit.parcel.members) {
     Shard& shard = *member.shard;
-    if (unit.seats(shard) && !unit.holds(shard) &&
-        !(unit.mapping.defined() && shard.is_settled())) {
-      stale.push_back({&shard, member.whole_offset});
+    if (unit.seats(shard) && !unit.is_current(shard) && !is_mapped(shard)) {
+      targets.push_back({&shard, member.whole_offset, shard.wanted_as});
     }
   }
-  if (stale.empty()) {
+  if (targets.empty()) {
     return;
   }
   unit.streams.retire(unit.buffer);
-  unit.slot = slot >= 0 && unit.pins == 0 && is_settled(unit) ? slot : -1;
-  if (unit.slot >= 0) {
+  if (slot >= 0 && unit.pins == 0 && is_settled(unit)) {
     unit.arriving = planned_.claim(slot, unit.buffer);
   }
+  unit.slot = unit.arriving ? slot : -1;
   if (unit.arriving) {
     ++unit.counters->planned_gathers;
+    targets.clear();
+    for (const Parcel::Member& member : unit.parcel.members) {
+      if (unit.seats(*member.shard)) {
+        targets.push_back({member.shard.get(), member.whole_offset, member.sent.scalar_type()});
+      }
+    }
   } else {
-    unit.slot = -1;
-    unit.arriving = unplanned_.fetch(stale, unit.buffer);
+    unit.arriving = unplanned_.fetch(targets, unit.buffer);
   }
   ++unit.counters->gathers;
   unit.unused = true;
   arriving_.push_back(&unit);
-  for (const UnplannedLane::Target& target : stale) {
-    unit.versions[target.shard->seat] = target.shard->now.stamp.version;
+  for (const auto& [shard, offset, dtype] : targets) {
+    unit.versions[shard->seat] = shard->now.stamp.version;
+    unit.dtypes[shard->seat] = dtype;
+    count_received(*shard, dtype);
   }
 }
 
@@ -261,7 +329,10 @@ std::optional<uint64_t> Gatherer::end_stretch() {
   return trace_.empty() ? std::nullopt : std::optional(trace_.hash());
 }
 
-void Gatherer::keep_trace() { plan() = std::move(trace_); }
+void Gatherer::keep_trace() {
+  plan() = std::move(trace_);
+  plan().fix_dtypes();
+}
 
 void Gatherer::forget(const Unit& unit) {
   for (Plan& plan : plans_) {
@@ -275,7 +346,15 @@ void Gatherer::start_stretch(int64_t epoch, Phase phase) {
   trace_ = {};
   cursor_ = 0;
   voted_ = false;
+  for (const auto& [unit, slot] : plan().steps()) {
+    if (slot >= 0) {
+      unit->parcel.refresh();
+    }
+  }
   planned_.start(epoch, plan().slots());
+  if (phase == Phase::kBackward) {  // A forward may not come; a backward has begun.
+    prefetch_planned();
+  }
 }
 
 }  // namespace lazyshard

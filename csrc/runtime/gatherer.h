@@ -2,7 +2,7 @@
 
 #include "csrc/runtime/plan.h"
 #include "csrc/runtime/window.h"
-#include "csrc/tensor/sharded_storage.h"
+#include "csrc/tensor/cast_storage.h"
 #include "csrc/transport/release_vote.h"
 #include "csrc/transport/unplanned_lane.h"
 
@@ -16,7 +16,9 @@ class Gatherer {
 
   // Gives `storage` its data until the matching unpin. A `writable` pin is a private copy.
   void pin(ShardedStorage& storage, bool writable);
-  void unpin(ShardedStorage& storage);
+  void pin(CastStorage& cast);
+  // `shard` is the storage's own, or for a cast its source's.
+  void unpin(LazyStorage& storage, Shard& shard);
   // Brings a pinned copy up to date after a write.
   void refresh(ShardedStorage& storage);
 
@@ -35,14 +37,19 @@ class Gatherer {
   Phase phase() const { return phase_; }
 
  private:
-  void pin_unit(Unit& unit, const Shard& shard);
+  void note_use(Shard& shard);
+  bool is_mapped(const Shard& shard) const;
+  bool fits_window(const Shard& shard, c10::ScalarType dtype) const;
+  void pin_unit(Unit& unit, const Shard& shard, c10::ScalarType dtype);
   void unpin_unit(Unit& unit);
-  void prefetch(Unit& current, bool on_plan);
+  void prefetch_planned();
+  bool try_prefetch(Unit& unit, int slot, std::span<const Unit* const> needed_sooner);
   void make_room(Unit& unit);
   void start_gather(Unit& unit, int slot);
   void await_arrival(Unit& unit);
   void fetch_into(Shard& shard, const at::Tensor& buffer);
   void count_mapped(Unit& unit);
+  void count_received(const Shard& shard, c10::ScalarType dtype);
   Plan& plan() { return plans_[follows_backward_ ? 3 : static_cast<size_t>(phase_)]; }
 
   Channel& channel_;

@@ -35,8 +35,24 @@ uint64_t Plan::hash() const {
   uint64_t hash = 0;
   for (const Step& step : steps_) {
     hash = mix(mix(hash, step.unit->id), step.slot);
+    for (size_t seat = 0; step.slot >= 0 && seat < step.unit->parcel.members.size(); ++seat) {
+      hash = mix(hash, static_cast<uint64_t>(step.unit->parcel.members[seat].shard->wanted_as));
+    }
   }
   return hash;
+}
+
+void Plan::fix_dtypes() const {
+  std::vector<c10::ScalarType> dtypes;
+  for (const Step& step : steps_) {
+    if (step.slot >= 0) {
+      dtypes.clear();
+      for (const Parcel::Member& member : step.unit->parcel.members) {
+        dtypes.push_back(member.shard->wanted_as);
+      }
+      step.unit->parcel.send_as(dtypes);
+    }
+  }
 }
 
 std::vector<PlannedLane::Slot> Plan::slots() const {

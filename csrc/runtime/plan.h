@@ -20,7 +20,9 @@ class Plan {
   void forget(const Unit& unit);
 
   bool empty() const { return steps_.empty(); }
+  // Covers the dtypes in which the gathered members are wanted; fix_dtypes() makes them travel so.
   uint64_t hash() const;
+  void fix_dtypes() const;
   std::vector<PlannedLane::Slot> slots() const;
 
   // Where `unit` comes at `from` or soon after, if it does.

@@ -10,6 +10,7 @@
 #include <unordered_set>
 
 #include "csrc/device/no_dispatch_guard.h"
+#include "csrc/runtime/pins.h"
 #include "csrc/runtime/replicas.h"
 #include "csrc/runtime/tensors.h"
 #include "csrc/tensor/geometry.h"
@@ -49,6 +50,7 @@ std::unordered_set<const autograd::Node*> reachable_nodes(c10::ArrayRef<at::Tens
 }
 
 at::Tensor flat_gradient(const at::Tensor& grad, const at::Tensor& parameter) {
+  make_cast_plain(grad);
   if (ShardedStorage::of(grad) != nullptr) {
     return flatten_like(plain_copy(grad), parameter);
   }
@@ -258,7 +260,7 @@ void Round::finish(bool completed) {
   for (Leaf& leaf : leaves_) {
     flags.insert(flags.end(), {leaf.arrived, leaf.late.defined()});
     if (leaf.shard) {
-      leaf.shard->used = false;
+      leaf.shard->used = leaf.shard->read_in_full = false;
     }
   }
   flags.insert(flags.end(), {!team_->wants_gradient_norms(), !completed});

@@ -4,6 +4,7 @@
 
 #include "csrc/device/no_dispatch_guard.h"
 #include "csrc/runtime/partition.h"
+#include "csrc/runtime/pins.h"
 #include "csrc/runtime/tensors.h"
 #include "csrc/tensor/geometry.h"
 #include "csrc/transport/agreement.h"
@@ -61,6 +62,9 @@ void between_fences(Team& team, const Manifest& manifest, Change change) {
   const auto held = team.lock();
   const NoDispatchGuard hidden;
   const Phase after = team.in_scope() ? Phase::kScope : Phase::kForward;
+  for (const NamedTensor& parameter : manifest.parameters) {
+    make_cast_plain(parameter.tensor);
+  }
   team.fence(kSharding, Phase::kScope);
   try {
     check_manifest(team, manifest);
@@ -149,21 +153,19 @@ class ModelBuilder {
     }
     const std::vector<int64_t> slab_offsets = packed_offsets(chunk_bytes);
     const bool shared = shared_.writable.defined();
-    if (!shared) {
-      parcel.slab = allocate_bytes(slab_offsets.back(), device_);
-    }
+    const at::Tensor memory =
+        shared ? shared_.writable : allocate_bytes(slab_offsets.back(), device_);
     const std::vector<at::Tensor> parts = scatter_from_first(team_.channel(), whole);
 
     size_t next_whole = 0;
     for (size_t seat = 0; seat < members.size(); ++seat) {
       const auto& [name, tensor] = *members[seat];
       const ChunkLayout layout(tensor.numel(), team_.size());
-      const at::Tensor& memory = shared ? shared_.writable : parcel.slab;
       const int64_t offset = shared ? shared_used_ + parcel.bytes + team_.rank() * chunk_bytes[seat]
                                     : slab_offsets[seat];
-      const at::Tensor home = alias(
-          {span_of(memory).data + offset, layout.length(team_.rank()) * tensor.element_size()},
-          tensor.scalar_type(), memory);
+      const at::Tensor chunk =
+          alias({span_of(memory).data + offset, chunk_bytes[seat]}, tensor.scalar_type(), memory);
+      const at::Tensor home = chunk.narrow(0, 0, layout.length(team_.rank()));
       if (ShardedStorage::of(tensor) == nullptr) {
         const at::Tensor& dense = whole[next_whole];
         auto shard =
@@ -175,7 +177,7 @@ class ModelBuilder {
       shard->counters = model_.counters;
       shard->unit = &unit;
       shard->seat = seat;
-      parcel.members.push_back({shard, slab_offsets[seat], parcel.bytes});
+      parcel.members.push_back({shard, parcel.bytes, chunk, chunk});
       parcel.bytes += gathered_size(tensor, team_.size());
     }
     if (shared) {

@@ -74,9 +74,35 @@ void Team::pin(ShardedStorage& storage, bool writable) {
   gatherer_.pin(storage, writable);
 }
 
-void Team::unpin(ShardedStorage& storage) {
+void Team::pin(CastStorage& cast) {
+  const auto held = lock();
+  gatherer_.pin(cast);
+}
+
+void Team::unpin(LazyStorage& storage, Shard& shard) {
   const std::lock_guard held(mutex_);
-  gatherer_.unpin(storage);
+  gatherer_.unpin(storage, shard);
+}
+
+c10::intrusive_ptr<CastStorage> Team::cast(ShardedStorage& source, c10::ScalarType dtype) {
+  const auto held = lock();
+  auto cast = c10::make_intrusive<CastStorage>(source, dtype);
+  casts_.add(cast);
+  return cast;
+}
+
+void Team::make_plain(CastStorage& cast) {
+  const auto held = lock();
+  const NoDispatchGuard hidden;
+  if (!cast.is_plain()) {
+    const at::Tensor values = allocate_bytes(static_cast<int64_t>(cast.nbytes()), cast.device());
+    Shard& shard = cast.source().shard();
+    gatherer_.pin(cast);
+    copy_bytes(span_of(values).data, {static_cast<std::byte*>(cast.mutable_data()), values.numel()},
+               cast.device());
+    gatherer_.unpin(cast, shard);
+    cast.become_plain(values);
+  }
 }
 
 at::Tensor Team::copy_of(Shard& shard) {
@@ -114,7 +140,10 @@ at::Tensor Team::create(ShardPtr shard, c10::IntArrayRef sizes, c10::IntArrayRef
   shard->temporary = in_scope();
   ledger_.add(shard, op);
   unplanned_.catch_up();
-  return make_sharded_tensor(shared_from_this(), std::move(shard), sizes, strides);
+  const c10::ScalarType dtype = shard->dtype;
+  return make_lazy_tensor(
+      c10::Storage(c10::make_intrusive<ShardedStorage>(shared_from_this(), std::move(shard))),
+      dtype, sizes, strides);
 }
 
 void Team::write(std::span<ShardedStorage* const> targets, std::string_view op,
@@ -126,6 +155,9 @@ void Team::write(std::span<ShardedStorage* const> targets, std::string_view op,
   std::vector<Shard*> shards;
   for (ShardedStorage* target : targets) {
     shards.push_back(&target->shard());
+    for (const auto& cast : casts_.take(target->shard())) {
+      make_plain(*cast);
+    }
     retired_bytes_ += scoped ? 0 : shards.back()->chunk_bytes();
   }
   const Phase phase = gatherer_.phase();
@@ -211,6 +243,9 @@ void Team::enter_scope(std::string_view topic) {
       scope_depth_ == 0 || in_scope(), "lazyshard: two threads of rank ", rank(),
       " are in an optimizer step or collective scope at once. Run them one after the other.");
   if (scope_depth_ == 0) {
+    for (const auto& cast : casts_.take_all()) {  // Inside, no rank may read alone.
+      make_plain(*cast);
+    }
     fence(topic, Phase::kScope);
     scope_thread_ = std::this_thread::get_id();
   }

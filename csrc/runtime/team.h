@@ -2,6 +2,7 @@
 
 #include <thread>
 
+#include "csrc/runtime/casts.h"
 #include "csrc/runtime/gatherer.h"
 #include "csrc/runtime/model.h"
 #include "csrc/runtime/parameters.h"
@@ -37,7 +38,10 @@ class Team final : public ShardOwner, public std::enable_shared_from_this<Team> 
 
   // Reads. Any rank may make them alone.
   void pin(ShardedStorage& storage, bool writable = false);
-  void unpin(ShardedStorage& storage);
+  void pin(CastStorage& cast);
+  void unpin(LazyStorage& storage, Shard& shard);
+  c10::intrusive_ptr<CastStorage> cast(ShardedStorage& source, c10::ScalarType dtype);
+  void make_plain(CastStorage& cast);
   at::Tensor copy_of(Shard& shard);
   std::vector<double> norms(std::span<Shard* const> shards, double order);
   bool wants_gradient_norms() const { return wants_gradient_norms_; }
@@ -91,6 +95,7 @@ class Team final : public ShardOwner, public std::enable_shared_from_this<Team> 
   PlannedLane planned_{channel_};
   ReleaseVote vote_{channel_, ledger_};
   Gatherer gatherer_{channel_, planned_, unplanned_, vote_};
+  Casts casts_;
   Parameters parameters_;
   Parameters replicas_;  // Those that stay whole.
   std::vector<std::unique_ptr<Model>> models_;
@@ -102,25 +107,6 @@ class Team final : public ShardOwner, public std::enable_shared_from_this<Team> 
   int64_t retired_bytes_ = 0;  // Counted alike on every rank, so that all fence together.
   int64_t unit_count_ = 0;
   bool wants_gradient_norms_ = false;
-};
-
-// Keeps a storage gathered for as long as it lives.
-class Pin {
- public:
-  explicit Pin(ShardedStorage& storage, bool writable = false)
-      : storage_(c10::intrusive_ptr<ShardedStorage>::reclaim_copy(&storage)) {
-    Team::of(storage).pin(storage, writable);
-  }
-  Pin(Pin&&) noexcept = default;
-  Pin& operator=(Pin&&) = delete;
-  ~Pin() {
-    if (storage_) {
-      Team::of(*storage_).unpin(*storage_);
-    }
-  }
-
- private:
-  c10::intrusive_ptr<ShardedStorage> storage_;
 };
 
 }  // namespace lazyshard

@@ -25,6 +25,7 @@ struct Unit {
   at::Tensor buffer;
   int64_t place = -1;             // Its offset in the window, or -1 if it did not fit.
   std::vector<int64_t> versions;  // Of the members, in the buffer or on their way there.
+  std::vector<c10::ScalarType> dtypes;
   TransferPtr arriving;
   int slot = -1;        // Of the plan, if it is arriving on the planned lane.
   bool unused = false;  // It was gathered and no op has read it yet.
@@ -34,8 +35,16 @@ struct Unit {
 
   // A member leaves when it is freed everywhere or sharded again with other company.
   bool seats(const Shard& shard) const { return shard.unit == this; }
-  bool holds(const Shard& shard) const {
+  bool is_current(const Shard& shard) const {
     return buffer.defined() && versions[shard.seat] == shard.now.stamp.version;
+  }
+  // Whether a reader that wants `dtype` can be served: as it is, or by a cast from the shard's own.
+  bool holds(const Shard& shard, c10::ScalarType dtype) const {
+    return is_current(shard) && (dtypes[shard.seat] == dtype || dtypes[shard.seat] == shard.dtype);
+  }
+  // Where a member's whole tensor is in `memory`, the buffer or the mapping.
+  std::byte* place_of(const Shard& shard, const at::Tensor& memory) const {
+    return span_of(memory).data + parcel.members[shard.seat].whole_offset;
   }
 };
 

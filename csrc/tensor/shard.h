@@ -24,6 +24,7 @@ struct Counters {
   std::atomic<int64_t> peak_gathered_bytes = 0;
   std::atomic<int64_t> gathers = 0;
   std::atomic<int64_t> planned_gathers = 0;
+  std::atomic<int64_t> received_bytes = 0;
   std::atomic<int64_t> requests = 0;
   std::atomic<int64_t> reductions = 0;
 
@@ -63,10 +64,10 @@ struct Shard {
 
   int64_t whole_bytes() const { return layout.numel() * itemsize; }
   int64_t chunk_bytes() const { return layout.chunk() * itemsize; }
-  // Room for the whole tensor when every rank sends a full chunk.
-  int64_t padded_bytes() const { return chunk_bytes() * layout.ranks(); }
-  Span part_of(std::byte* whole, int rank) const {
-    return {whole + layout.begin(rank) * itemsize, layout.length(rank) * itemsize};
+  // Where `rank`'s elements lie in a whole tensor of dtype `as`.
+  Span part_of(std::byte* whole, int rank, c10::ScalarType as) const {
+    const auto size = static_cast<int64_t>(c10::elementSize(as));
+    return {whole + layout.begin(rank) * size, layout.length(rank) * size};
   }
   // True if no rank has written it since the last fence, so that every `home` is current.
   bool is_settled() const { return now.stamp.version == settled_version; }
@@ -88,10 +89,12 @@ struct Shard {
   bool temporary = false;  // Made in the current collective scope.
   bool freed = false;      // This rank's tensor is gone.
 
-  Unit* unit = nullptr;   // What it is gathered with, if anything.
-  size_t seat = 0;        // Its index among that unit's members.
-  bool used = false;      // An op has read it since the last backward,
-  int64_t first_use = 0;  // and when the first did.
+  Unit* unit = nullptr;       // What it is gathered with, if anything.
+  size_t seat = 0;            // Its index among that unit's members.
+  bool used = false;          // An op has read it since the last backward,
+  int64_t first_use = 0;      // and when the first did.
+  bool read_in_full = false;  // An op has read it, and not a cast of it, since the last backward.
+  c10::ScalarType wanted_as = dtype;  // The dtype that serves its readers.
   bool is_gradient = false;
   std::optional<double> norm;                 // The whole tensor's 2-norm, while it is known.
   std::optional<c10::VariableVersion> edits;  // Counts writes through local_shard's aliases,

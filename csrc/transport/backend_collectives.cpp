@@ -45,8 +45,9 @@ TransferPtr BackendCollectives::gather(const Parcel& parcel, int /*slot*/,
   std::vector<at::Tensor> wholes;
   std::vector<at::Tensor> chunks;
   for (const Parcel::Member& member : parcel.members) {
-    wholes.push_back(buffer.narrow(0, member.whole_offset, member.shard->padded_bytes()));
-    chunks.push_back(parcel.slab.narrow(0, member.slab_offset, member.shard->chunk_bytes()));
+    chunks.push_back(member.sent.view(at::kByte));
+    wholes.push_back(
+        buffer.narrow(0, member.whole_offset, chunks.back().numel() * gathers_->getSize()));
   }
   return std::make_unique<WorkTransfer>(gathers_->all_gather_single_coalesced(wholes, chunks),
                                         [buffer] {});

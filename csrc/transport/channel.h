@@ -38,6 +38,8 @@ class Channel {
   int rank() const { return rank_; }
   int size() const { return size_; }
   c10d::Backend& backend() { return *backend_; }
+  // How many messages other than tensor data this rank has sent.
+  int64_t control_messages() const { return control_messages_; }
   BufferPool& pool() { return pool_; }
   void set_timeout(std::chrono::milliseconds timeout) { timeout_ = timeout; }
 
@@ -79,6 +81,7 @@ class Channel {
   const int rank_;
   const int size_;
   std::atomic<std::chrono::milliseconds> timeout_;
+  std::atomic<int64_t> control_messages_ = 0;
   BufferPool pool_;
   Handler handler_;
 

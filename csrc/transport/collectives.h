@@ -2,23 +2,10 @@
 
 #include <span>
 
-#include "csrc/tensor/shard.h"
+#include "csrc/transport/parcel.h"
 #include "csrc/transport/transfer.h"
 
 namespace lazyshard {
-
-// Shards that are gathered together. A rank's chunks lie in `slab`, and gathering puts the tensors
-// in one buffer, each padded to a full chunk for every rank.
-struct Parcel {
-  struct Member {
-    ShardPtr shard;
-    int64_t slab_offset;
-    int64_t whole_offset;
-  };
-  std::vector<Member> members;
-  at::Tensor slab;
-  int64_t bytes = 0;
-};
 
 // The same range of every rank's chunk of one gradient.
 struct Piece {

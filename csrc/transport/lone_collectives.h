@@ -15,9 +15,7 @@ class LoneCollectives : public Collectives {
 
   TransferPtr gather(const Parcel& parcel, int /*slot*/, const at::Tensor& buffer) override {
     for (const Parcel::Member& member : parcel.members) {
-      copy_bytes(span_of(buffer).data + member.whole_offset,
-                 {span_of(parcel.slab).data + member.slab_offset, member.shard->chunk_bytes()},
-                 buffer.device());
+      copy_bytes(member.chunk_in(buffer, 0).data, span_of(member.sent), buffer.device());
     }
     return std::make_unique<Done>();
   }

@@ -56,6 +56,12 @@ std::optional<Message> decode(std::span<const std::byte> bytes) {
   message.shards.resize(header.shard_count);
   std::copy_n(bytes.begin(), shard_bytes,
               std::as_writable_bytes(std::span(message.shards)).begin());
+  const auto is_dtype = [](const Wanted& wanted) {
+    return 0 <= wanted.dtype && wanted.dtype < c10::NumScalarTypes;
+  };
+  if (!std::ranges::all_of(message.shards, is_dtype)) {
+    return std::nullopt;
+  }
   message.text.assign(reinterpret_cast<const char*>(bytes.data() + shard_bytes), header.text_size);
   return message;
 }

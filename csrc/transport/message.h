@@ -12,6 +12,7 @@ namespace lazyshard {
 struct Wanted {
   int64_t id = 0;
   Stamp stamp;
+  int64_t dtype = 0;  // A c10::ScalarType, to which the owner casts its part.
   bool operator==(const Wanted&) const = default;
 };
 
@@ -30,7 +31,7 @@ struct Message {
   };
 
   static constexpr size_t kMaxBytes = 8192;
-  static constexpr size_t kMaxShards = 256;
+  static constexpr size_t kMaxShards = 240;
 
   Type type = Type::kPing;
   int64_t epoch = 0;

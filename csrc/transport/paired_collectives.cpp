@@ -16,12 +16,12 @@ std::vector<int> PairedCollectives::peers() const {
 }
 
 TransferPtr PairedCollectives::offer(const Parcel& parcel, int slot) {
+  auto exchange = std::make_unique<Exchange>(channel_);
   std::vector<Span> chunks;
   for (const Parcel::Member& member : parcel.members) {
-    chunks.push_back({span_of(parcel.slab).data + member.slab_offset, member.shard->chunk_bytes()});
+    chunks.push_back(span_of(member.sent));
+    exchange->keep(member.sent);
   }
-  auto exchange = std::make_unique<Exchange>(channel_);
-  exchange->keep(parcel.slab);
   for (const int peer : peers()) {
     exchange->send(peer, tags::kFirstSlot + slot, chunks, Parts::kPacked);
   }
@@ -29,22 +29,17 @@ TransferPtr PairedCollectives::offer(const Parcel& parcel, int slot) {
 }
 
 TransferPtr PairedCollectives::gather(const Parcel& parcel, int slot, const at::Tensor& buffer) {
-  const auto chunk_of = [whole = span_of(buffer).data](const Parcel::Member& member, int rank) {
-    const int64_t size = member.shard->chunk_bytes();
-    return Span{whole + member.whole_offset + rank * size, size};
-  };
   auto exchange = std::make_unique<Exchange>(channel_);
   exchange->keep(buffer);
   for (const int peer : peers()) {
     std::vector<Span> chunks;
     for (const Parcel::Member& member : parcel.members) {
-      chunks.push_back(chunk_of(member, peer));
+      chunks.push_back(member.chunk_in(buffer, peer));
     }
     exchange->receive(peer, tags::kFirstSlot + slot, chunks, Parts::kScattered);
   }
   for (const Parcel::Member& member : parcel.members) {
-    const Span mine = chunk_of(member, channel_.rank());
-    copy_bytes(mine.data, {span_of(parcel.slab).data + member.slab_offset, mine.size}, at::kCPU);
+    copy_bytes(member.chunk_in(buffer, channel_.rank()).data, span_of(member.sent), at::kCPU);
   }
   return exchange;
 }

@@ -30,9 +30,8 @@ void PlannedLane::start(int64_t epoch, std::vector<Slot> slots) {
 
 TransferPtr PlannedLane::discard(int slot) {
   const auto [parcel, collectives] = slots_[slot];
-  if (!waste_.defined() || waste_.numel() < parcel->bytes ||
-      waste_.device() != parcel->slab.device()) {
-    waste_ = allocate_bytes(parcel->bytes, parcel->slab.device());
+  if (!waste_.defined() || waste_.numel() < parcel->bytes || waste_.device() != parcel->device()) {
+    waste_ = allocate_bytes(parcel->bytes, parcel->device());
   }
   taken_[slot] = true;
   return collectives->gather(*parcel, slot, waste_);

@@ -1,7 +1,5 @@
 #include "csrc/transport/unplanned_lane.h"
 
-#include <ATen/ops/from_blob.h>
-
 #include "csrc/transport/norms.h"
 
 namespace lazyshard {
@@ -27,43 +25,42 @@ std::vector<double> norms_on_host(std::span<const Content> contents, double orde
 
 }  // namespace
 
-Message UnplannedLane::make_request(Message::Type type, std::span<Shard* const> shards) {
+Message UnplannedLane::make_request(Message::Type type, std::span<const Target> targets) {
   Message request{type, ledger_.epoch(), tags::kFirstReply + requests_++ % tags::kReplies,
                   ledger_.writes()};
-  for (Shard* shard : shards) {
+  for (const auto& [shard, offset, dtype] : targets) {
     TORCH_CHECK(!shard->writing, "lazyshard: rank ", channel_.rank(), " read ", shard->name,
                 " while it was being written. Read gradients once backward() has returned.");
     ledger_.mark_read(*shard);
-    request.shards.push_back({shard->id, shard->now.stamp});
+    request.shards.push_back({shard->id, shard->now.stamp, static_cast<int64_t>(dtype)});
   }
-  shards.front()->counters->requests += channel_.size() - 1;
+  targets.front().shard->counters->requests += channel_.size() - 1;
   return request;
 }
 
 TransferPtr UnplannedLane::fetch(std::span<const Target> targets, const at::Tensor& buffer) {
   channel_.check();
-  const bool staged = !buffer.is_cpu();
   auto exchange = std::make_unique<Exchange>(channel_);
   exchange->keep(buffer);
-  std::vector<Shard*> shards;
-  std::vector<std::byte*> landing;
-  for (const auto& [shard, offset] : targets) {
-    shards.push_back(shard);
-    landing.push_back(span_of(buffer).data + offset);
-    if (staged) {
-      const at::Tensor host = allocate_bytes(shard->whole_bytes(), at::kCPU);
-      exchange->keep(host);
-      landing.back() = span_of(host).data;
+  // Where the peers' parts land: in place, or for an accelerator on the host first.
+  const auto land = [&](const Target& target, int peer) {
+    const Span place =
+        target.shard->part_of(span_of(buffer).data + target.offset, peer, target.dtype);
+    if (buffer.is_cpu()) {
+      return place;
     }
-  }
-  in_requests(shards.size(), [&](size_t first, size_t count) {
-    const Message request =
-        make_request(Message::Type::kRead, std::span(shards).subspan(first, count));
+    const at::Tensor host = allocate_bytes(place.size, at::kCPU);
+    exchange->keep(host);
+    exchange->then([host, to = alias(place, at::kByte, buffer)] { to.copy_(host); });
+    return span_of(host);
+  };
+  in_requests(targets.size(), [&](size_t first, size_t count) {
+    const Message request = make_request(Message::Type::kRead, targets.subspan(first, count));
     for (int step = 1; step < channel_.size(); ++step) {
       const int peer = (channel_.rank() + step) % channel_.size();
       std::vector<Span> parts;
-      for (size_t index = first; index < first + count; ++index) {
-        parts.push_back(shards[index]->part_of(landing[index], peer));
+      for (const Target& target : targets.subspan(first, count)) {
+        parts.push_back(land(target, peer));
       }
       // A request that nobody waits for could be heard after its tensors are gone.
       if (std::ranges::any_of(parts, &Span::size)) {
@@ -72,19 +69,12 @@ TransferPtr UnplannedLane::fetch(std::span<const Target> targets, const at::Tens
       }
     }
   });
-  for (size_t index = 0; index < shards.size(); ++index) {
-    const Shard& shard = *shards[index];
-    std::byte* whole = span_of(buffer).data + targets[index].offset;
-    const Span mine = shard.part_of(whole, channel_.rank());
-    copy_bytes(mine.data, span_of(shard.now.data), shard.device);
-    if (staged) {
-      const int64_t after = mine.data + mine.size - whole;
-      for (const auto& [begin, end] :
-           {std::pair<int64_t, int64_t>{0, mine.data - whole}, {after, shard.whole_bytes()}}) {
-        const at::Tensor to = alias({whole + begin, end - begin}, at::kByte, buffer);
-        const Span from{landing[index] + begin, end - begin};
-        exchange->then([to, from] { to.copy_(at::from_blob(from.data, {from.size}, at::kByte)); });
-      }
+  for (const auto& [shard, offset, dtype] : targets) {
+    const Span mine = shard->part_of(span_of(buffer).data + offset, channel_.rank(), dtype);
+    if (dtype == shard->dtype) {
+      copy_bytes(mine.data, span_of(shard->now.data), shard->device);
+    } else {
+      alias(mine, dtype, buffer).copy_(shard->now.data);
     }
   }
   return exchange;
@@ -98,8 +88,12 @@ std::vector<double> UnplannedLane::norms(std::span<Shard* const> shards, double 
   auto* partial = reinterpret_cast<double*>(span_of(answers).data);
   Exchange exchange(channel_);
   exchange.keep(answers);
+  std::vector<Target> targets;
+  for (Shard* shard : shards) {
+    targets.push_back({shard, 0, shard->dtype});
+  }
   in_requests(shards.size(), [&](size_t first, size_t length) {
-    Message request = make_request(Message::Type::kNorm, shards.subspan(first, length));
+    Message request = make_request(Message::Type::kNorm, std::span(targets).subspan(first, length));
     request.order = order;
     for (int peer = 0; peer < channel_.size(); ++peer) {
       if (peer != channel_.rank()) {
@@ -177,8 +171,9 @@ void UnplannedLane::answer(const Request& request, std::span<const Content> cont
   } else {
     std::vector<Span> parts;
     for (const Content& content : contents) {
-      const at::Tensor host =
-          compute_to_host(content.data.device(), content.written, [&] { return content.data; });
+      const auto dtype = static_cast<c10::ScalarType>(request.message.shards[parts.size()].dtype);
+      const at::Tensor host = compute_to_host(content.data.device(), content.written,
+                                              [&] { return content.data.to(dtype); });
       reply->keep(host);
       parts.push_back(span_of(host));
     }

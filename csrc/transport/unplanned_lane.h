@@ -12,7 +12,8 @@ class UnplannedLane {
  public:
   struct Target {
     Shard* shard;
-    int64_t offset;  // Where the whole tensor goes in the buffer.
+    int64_t offset;         // Where the whole tensor goes in the buffer,
+    c10::ScalarType dtype;  // and as what.
   };
 
   UnplannedLane(Channel& channel, Ledger& ledger) : channel_(channel), ledger_(ledger) {}
@@ -34,7 +35,7 @@ class UnplannedLane {
     Message message;
   };
 
-  Message make_request(Message::Type type, std::span<Shard* const> shards);
+  Message make_request(Message::Type type, std::span<const Target> targets);
   bool try_answer(const Request& request);
   void answer(const Request& request, std::span<const Content> contents);
 

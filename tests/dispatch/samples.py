@@ -44,7 +44,7 @@ def _compare(actual, expected, values=True):
     )
     try:
         for got, want in zip(actual, expected, strict=True):
-            if isinstance(want, str):
+            if isinstance(want, str) or not (values or isinstance(want, torch.Tensor)):
                 assert got == want
             elif values:
                 torch.testing.assert_close(got, want, equal_nan=True, rtol=1e-4, atol=1e-5)

@@ -43,7 +43,7 @@ def assert_close(actual, expected):
 
 
 def watch(model, make_mode, phase):
-    """Trains for three steps, the last of which accumulates, with a new mode around each `phase`."""
+    """Trains for three steps, the last accumulating, with a new mode around each `phase`."""
     optimizer, modes = torch.optim.AdamW(model.parameters()), []
 
     def run(name, function, *args):

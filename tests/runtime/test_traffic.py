@@ -176,3 +176,40 @@ def test_subgroups_and_meshes_average_apart():
     (inner(x) + outer(x)).backward()
     assert inner.weight.grad.item() == rank // 2 * 2 + 0.5
     assert outer.weight.grad.item() == rank % 2 + 1
+
+
+@on_ranks(2, ["c10d", "_backend"])
+def test_autocast_halves_the_traffic():
+    received = []
+    for enabled in False, True:
+        model = lazyshard.shard(nn.Sequential(*(nn.Linear(64, 64) for _ in range(12))))
+        optimizer = torch.optim.SGD(model.parameters())
+
+        def train(model=model, optimizer=optimizer, enabled=enabled):
+            with torch.autocast("cpu", enabled=enabled):
+                output = model(torch.ones(64))
+            output.sum().backward()
+            optimizer.step()
+
+        steady = [cost(model, train) for _ in range(3)][-1]
+        assert steady.requests == 0
+        received.append(steady.received_bytes)
+    assert received[0] == 2 * received[1] > 0
+
+
+@on_ranks(2)
+def test_autocast_saves_no_whole_copy_of_a_weight():
+    def has_data(tensor):
+        try:
+            return tensor.data_ptr() != 0
+        except RuntimeError:
+            return False
+
+    model, saved = lazyshard.shard(nn.Sequential(*(nn.Linear(64, 64) for _ in range(4)))), []
+    with (
+        torch.autocast("cpu"),
+        torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t),
+    ):
+        model(torch.ones(2, 64))
+    weights = [t for t in saved if t.shape == (64, 64)]
+    assert len(weights) == 3 and all(t.dtype == torch.bfloat16 and not has_data(t) for t in weights)

@@ -11,7 +11,8 @@
 namespace lazyshard {
 
 TEST(Message, SurvivesEncoding) {
-  const Message message{Message::Type::kNorm, 3, 4, 5, 1.5, {{7, {8, 9}}, {10, {11, 12}}}, "text"};
+  const Message message{
+      Message::Type::kNorm, 3, 4, 5, 1.5, {{7, {8, 9}, 6}, {10, {11, 12}, 5}}, "text"};
   EXPECT_EQ(decode(encode(message)), message);
   const Message rambling{.type = Message::Type::kAbort, .text = std::string(100000, 'x')};
   EXPECT_EQ(encode(rambling).size(), Message::kMaxBytes);

@@ -68,9 +68,8 @@ def race(name: str, args: argparse.Namespace) -> dict[str, Result]:
     results = {system: Result() for system in args.systems}
     if args.only != "memory":
         measure_time(results, workload, args.world)
-    print(
-        f"\n{name}, {args.world} ranks; memory floor {memory.floor_mb(workload, args.world):.0f} MB"
-    )
+    floor = memory.floor_mb(workload, args.world)
+    print(f"\n{name}, {args.world} ranks; memory floor {floor:.0f} MB")
     print(f"{'system':15}{'best ms':>10}{'median ms':>10}{'peak MB':>10}{'loss':>10}")
     for system, result in results.items():
         if args.only != "time" and not result.error:
@@ -79,7 +78,8 @@ def race(name: str, args: argparse.Namespace) -> dict[str, Result]:
             except Failed as error:
                 result.error = str(error)
         times = [1e3 * seconds for seconds in result.seconds] or [math.nan]
-        cells = f"{min(times):10.1f}{statistics.median(times):10.1f}{result.peak_mb:10.1f}{result.loss:10.5f}"
+        cells = f"{min(times):10.1f}{statistics.median(times):10.1f}"
+        cells += f"{result.peak_mb:10.1f}{result.loss:10.5f}"
         print(f"{system:15}{cells.replace('nan', '  -')} {result.error}", flush=True)
     return results
 

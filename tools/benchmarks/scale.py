@@ -1,5 +1,7 @@
-"""Memory as ranks are added, and host time as tensors are."""
+"""Traffic and memory as ranks are added, and host time as tensors are."""
 
+import dataclasses
+import itertools
 import time
 from collections.abc import Iterator
 
@@ -8,8 +10,11 @@ import torch.distributed as dist
 from torch import nn
 
 from benchmarks import memory
+from benchmarks.gpt import GPT
 from benchmarks.job import Job
 from benchmarks.workloads import WORKLOADS
+
+COUNTS = "gathers", "received_bytes", "reductions", "requests", "control_messages"
 
 
 def host_times(transport: str, tensors: int) -> Iterator[tuple[float, float]]:
@@ -34,7 +39,30 @@ def host_times(transport: str, tensors: int) -> Iterator[tuple[float, float]]:
         yield times[0], min(times[2:])
 
 
+def steady_traffic() -> Iterator[dict[str, int]]:
+    """The least that a step with clipping counts. More means that a rank stalled and nudged."""
+    import lazyshard
+
+    model = lazyshard.shard(GPT(8, 64, 64, 8), transport="c10d")
+    optimizer, totals = torch.optim.AdamW(model.parameters()), []
+    for _ in range(20):
+        model(torch.zeros(1, 8, dtype=torch.long)).sum().backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        totals.append(dataclasses.asdict(lazyshard.stats(model)))
+    steps = list(itertools.pairwise(totals[3:]))
+    yield {name: min(after[name] - before[name] for before, after in steps) for name in COUNTS}
+
+
 def main() -> None:
+    print(f"{'ranks':10}" + "".join(f"{name:>18}" for name in COUNTS) + "   a step, busiest rank")
+    for world in 2, 4, 8:
+        with Job(world, steady_traffic) as job:
+            ranks = job.advance()
+        print(f"{world:<10}" + "".join(f"{max(r[name] for r in ranks):18}" for name in COUNTS))
+
+    print()
     print(f"{'transport':10}{'shard ms':>22}{'step ms':>22}   at 1,000 and 10,000 tensors")
     for transport in "c10d", "shm", "auto":
         with (

@@ -61,7 +61,7 @@ def from_transformers(model: str, config: str, **settings: object) -> nn.Module:
 
 
 class Experts(nn.Module):
-    """Sends each token to one expert. The bias starves the later ones, so the ranks use different sets."""
+    """Sends each token to one expert. The bias starves some, so the ranks use different sets."""
 
     def __init__(self, width: int, count: int) -> None:
         super().__init__()

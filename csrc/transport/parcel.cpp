@@ -1,0 +1,47 @@
+#include "csrc/transport/parcel.h"
+
+#include "csrc/transport/exchange.h"
+
+namespace lazyshard {
+
+void Parcel::send_as(std::span<const c10::ScalarType> dtypes) {
+  const auto sent_dtype = [](const Member& member) { return member.sent.scalar_type(); };
+  if (std::ranges::equal(members, dtypes, {}, sent_dtype)) {
+    return;
+  }
+  const bool any_narrow = !std::ranges::equal(
+      members, dtypes, {}, [](const Member& member) { return member.shard->dtype; });
+  // Short members travel packed with the narrow ones, so they are copied too.
+  std::vector<int64_t> sizes;
+  for (size_t index = 0; index < members.size(); ++index) {
+    const Shard& shard = *members[index].shard;
+    const bool copied =
+        any_narrow && (dtypes[index] != shard.dtype || shard.chunk_bytes() < kPackBelow);
+    sizes.push_back(
+        copied ? shard.layout.chunk() * static_cast<int64_t>(c10::elementSize(dtypes[index])) : 0);
+  }
+  const std::vector<int64_t> offsets = packed_offsets(sizes);
+  const at::Tensor copies = allocate_bytes(offsets.back(), device());
+  for (size_t index = 0; index < members.size(); ++index) {
+    Member& member = members[index];
+    const bool at_home = sizes[index] == 0 && dtypes[index] == member.shard->dtype;
+    member.sent = at_home ? member.home
+                          : alias({span_of(copies).data + offsets[index], sizes[index]},
+                                  dtypes[index], copies);
+    member.sent_version = -1;
+  }
+}
+
+void Parcel::refresh() {
+  for (Member& member : members) {
+    const int64_t version = member.shard->now.stamp.version;
+    // Edits through local_shard leave the version as it was.
+    const bool stale =
+        std::exchange(member.sent_version, version) != version || member.shard->edits.has_value();
+    if (stale && !member.sent.is_same(member.home)) {
+      member.sent.copy_(member.home);
+    }
+  }
+}
+
+}  // namespace lazyshard

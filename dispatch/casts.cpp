@@ -1,0 +1,56 @@
+#include "dispatch/casts.h"
+
+#include <ATen/autocast_mode.h>
+
+#include "csrc/tensor/geometry.h"
+#include "dispatch/on_shards.h"
+
+namespace lazyshard {
+namespace {
+
+// Autocast turns itself off around its own casts, so only its nesting count tells.
+bool is_inside_autocast() {
+  at::autocast::increment_nesting();
+  return at::autocast::decrement_nesting() > 0;
+}
+
+}  // namespace
+
+bool try_cast_lazily(const Call& call) {
+  if (call.rule.name != "aten::_to_copy" || call.rule.tensors.size() != 1 ||
+      !is_inside_autocast()) {
+    return false;
+  }
+  const at::Tensor& source = call.argument(0).toTensor();
+  const c10::IValue dtype = call.named("dtype");
+  const bool narrows = source.scalar_type() == at::kFloat && !dtype.isNone() &&
+                       (dtype.toScalarType() == at::kHalf || dtype.toScalarType() == at::kBFloat16);
+  if (!narrows || !is_whole_view(source) || !keeps_placement(call, source)) {
+    return false;
+  }
+  ShardedStorage& storage = *ShardedStorage::of(source);
+  Team& team = Team::of(storage);
+  if (storage.shard().unit == nullptr || team.in_scope()) {
+    return false;
+  }
+  call.finish({make_lazy_tensor(c10::Storage(team.cast(storage, dtype.toScalarType())),
+                                dtype.toScalarType(), source.sizes(), source.strides())});
+  return true;
+}
+
+std::vector<CastPin> resolve_casts(const Call& call, bool may_keep) {
+  call.for_each_tensor([&](const TensorArgument& spec, const at::Tensor& tensor) {
+    if (may_keep || call.writes(spec)) {
+      make_cast_plain(tensor);
+    }
+  });
+  std::vector<CastPin> pins;
+  call.for_each_tensor([&](const TensorArgument&, const at::Tensor& tensor) {
+    if (CastStorage* cast = CastStorage::of(tensor)) {
+      pins.emplace_back(*cast);
+    }
+  });
+  return pins;
+}
+
+}  // namespace lazyshard

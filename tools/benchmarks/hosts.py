@@ -1,0 +1,143 @@
+"""Trains across hosts in network namespaces, joined by links with delay.
+
+Needs root, iproute2, vde-switch and vde-wirefilter. Traffic stays among its own namespaces.
+
+To see how much communication is hidden, each layer also sleeps, as a host does while its
+accelerator computes. With C the step's time without the sleep, S the sleep and T the time with
+both, the hidden share is (C + S - T) / C.
+"""
+
+import argparse
+import contextlib
+import ctypes
+import functools
+import os
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from benchmarks.job import Job
+
+LAYERS, WIDTH = 12, 128
+
+
+def ip(command: str) -> None:
+    subprocess.run(["ip", *command.split()], check=True)
+
+
+@contextlib.contextmanager
+def network(prefix: str, hosts: int, delay_ms: float) -> Iterator[None]:
+    """Each host's tap reaches a bridge through a filter that delays both directions."""
+    with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        hub = f"{prefix}-hub"
+
+        def start(*command: str) -> None:
+            quiet: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+            process = subprocess.Popen(
+                ["ip", "netns", "exec", hub, *command], stdin=subprocess.PIPE, **quiet
+            )
+            stack.callback(process.wait)
+            stack.callback(process.kill)
+
+        for name in (hub, *(f"{prefix}-{host}" for host in range(hosts))):
+            ip(f"netns add {name}")
+            stack.callback(ip, f"netns delete {name}")
+        ip(f"-n {hub} link add bridge0 up type bridge")
+        for host in range(hosts):
+            socket = Path(folder, str(host))
+            for tap in f"near{host}", f"far{host}":
+                ip(f"-n {hub} tuntap add {tap} mode tap")
+            ip(f"-n {hub} link set far{host} master bridge0 up")
+            start("vde_switch", "--hub", "--tap", f"near{host}", "--sock", str(socket))
+            time.sleep(0.5)
+            start("wirefilter", "-v", f"{socket}:tap://far{host}", "-d", str(delay_ms))
+            ip(f"-n {hub} link set near{host} netns {prefix}-{host}")
+            ip(f"-n {prefix}-{host} address add 10.77.0.{host + 1}/24 dev near{host}")
+            ip(f"-n {prefix}-{host} link set near{host} up")
+            ip(f"-n {prefix}-{host} link set lo up")
+        yield
+
+
+def enter_host(prefix: str, rank: int) -> None:
+    with open(f"/run/netns/{prefix}-{rank}") as namespace:
+        if ctypes.CDLL(None).setns(namespace.fileno(), 0) != 0:
+            raise OSError(f"cannot enter the namespace of host {rank}")
+    os.environ["GLOO_SOCKET_IFNAME"] = f"near{rank}"
+
+
+def train(sharded: bool) -> Iterator[tuple[list[float], float, float]]:
+    import lazyshard
+
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(LAYERS)))
+    pause = 0.0
+
+    def compute(_module: nn.Module, _inputs: Any, output: torch.Tensor) -> None:
+        time.sleep(pause)
+        output.register_hook(lambda _: time.sleep(2 * pause))
+
+    for layer in model:
+        layer.register_forward_hook(compute)
+    run = (
+        lazyshard.shard(model, transport="c10d")
+        if sharded
+        else nn.parallel.DistributedDataParallel(model)
+    )
+    optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.1), []
+    torch.manual_seed(dist.get_rank())
+
+    def best_step() -> float:
+        times = []
+        for _ in range(5):
+            start = time.perf_counter()
+            loss = (run(torch.randn(4, WIDTH)) - 1).square().mean()
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            times.append(time.perf_counter() - start)
+            losses.append(loss.item())
+        return min(times)
+
+    alone = best_step()
+    pause = 2 * alone / (3 * LAYERS) if sharded else 0  # S = 2 C.
+    yield losses, alone, best_step()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument(
+        "--delay", type=float, default=2, help="milliseconds, each way on each host's link"
+    )
+    delay, prefix = parser.parse_args().delay, f"lazyshard{os.getpid()}"
+    for hosts in 2, 4:
+        with Job(hosts, train, False) as job:
+            expected = job.advance()
+        with (
+            network(prefix, hosts, delay),
+            Job(hosts, train, True, enter_host=functools.partial(enter_host, prefix)) as job,
+        ):
+            actual = job.advance(timeout=300)
+        error = max(
+            abs(a - b) for got, want in zip(actual, expected) for a, b in zip(got[0], want[0])
+        )
+        _, alone, both = actual[0]
+        print(
+            f"{hosts} hosts: losses within {error:.1e} of DDP's; "
+            f"C = {1e3 * alone:.0f} ms, S = {2e3 * alone:.0f} ms, "
+            f"T = {1e3 * both:.0f} ms: {(3 * alone - both) / alone:.0%} hidden",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()
