@@ -44,8 +44,11 @@ class Sharding:
         ignored.update(id(p) for module in self.ignored_modules for p in module.parameters())
         whole: set[int] = set()
         visited: set[int] = set()
-
-        def visit(module: nn.Module, prefix: str) -> None:
+        todo = [("", root)]
+        while todo:
+            prefix, module = todo.pop()
+            if id(module) in visited:
+                continue
             visited.add(id(module))
             parameters, children = _torch_internals.own_members(module)
             for name, parameter in parameters.items():
@@ -53,11 +56,10 @@ class Sharding:
                     found.setdefault(id(parameter), (prefix + name, parameter))
             if parameters and _must_stay_whole(module):
                 whole.update(map(id, parameters.values()))
-            for name, child in children.items():
-                if child is not None and id(child) not in visited:
-                    visit(child, f"{prefix}{name}.")
+            for name, child in reversed(children.items()):
+                if child is not None:
+                    todo.append((f"{prefix}{name}.", child))
 
-        visit(root, "")
         sharded: Named = {}
         replicas: Named = {}
         for key, (name, parameter) in found.items():

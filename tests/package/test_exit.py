@@ -84,5 +84,5 @@ def test_dropped_models_leave_no_threads_descriptors_or_mappings():
                 maps.read().count("memfd:lazyshard"),
             )
 
-    first = census()
-    assert census() == first
+    first, second = census(), census()
+    assert first == second, (first, second)
