@@ -8,8 +8,13 @@ namespace lazyshard {
 namespace {
 
 // Buckets in flight hold their dense gradients, so a bucket is a small share of the model.
-constexpr int64_t kBucketsPerRound = 48;
-constexpr int64_t kSmallestRange = int64_t{64} << 10U;
+// For a small model that would be mostly latency, so there it is a larger share.
+int64_t range_bytes(int64_t total) {
+  constexpr int64_t kWorthwhile = int64_t{512} << 10U;
+  constexpr int64_t kSmallest = int64_t{64} << 10U;
+  return std::max(total / 48, std::clamp(total / 16, kSmallest, kWorthwhile));
+}
+
 constexpr int kPatienceTicks = 200;
 
 }  // namespace
@@ -23,9 +28,8 @@ Buckets::Buckets(Channel& channel, std::span<Gradient* const> gradients) : chann
   const Gradient* previous = nullptr;
   for (Gradient* gradient : gradients) {
     const Shard& shard = *gradient->parameter;
-    const int64_t wish = std::max(kSmallestRange, total / kBucketsPerRound);
     const int64_t limit =
-        std::min(wish, gradient->collectives->max_reduction_bytes() / channel.size()) /
+        std::min(range_bytes(total), gradient->collectives->max_reduction_bytes() / channel.size()) /
         kPackAlignment * kPackAlignment;
     const bool alike = previous != nullptr && previous->collectives == gradient->collectives &&
                        previous->parameter->dtype == shard.dtype;
