@@ -10,6 +10,7 @@ import itertools
 import sys
 from collections import Counter
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -39,14 +40,17 @@ def run_samples(check: Callable[..., Any], transport: str) -> bool:
 
 def run_programs(count: int) -> bool:
     settings = list(itertools.product([2, 3, 4], TRANSPORTS))
-    for index, (size, transport) in enumerate(settings):
+
+    def run_share(index: int) -> None:
+        size, transport = settings[index]
         seeds = range(count * index // len(settings), count * (index + 1) // len(settings))
         with Ranks(size) as ranks:
-            compared = ranks.run(check_programs, seeds, transport=transport, seconds=HOUR)
-        print(
-            f"{size} ranks, {transport}: {len(seeds)} programs, {sum(compared)} values match",
-            flush=True,
-        )
+            compared = sum(ranks.run(check_programs, seeds, transport=transport, seconds=HOUR))
+        print(f"{size} ranks, {transport}: {len(seeds)} programs, {compared} values", flush=True)
+
+    with ThreadPoolExecutor(len(TRANSPORTS)) as pool:  # The programs mostly sleep.
+        list(pool.map(run_share, reversed(range(len(settings)))))
+    print("all match")
     return True
 
 

@@ -28,9 +28,9 @@ Buckets::Buckets(Channel& channel, std::span<Gradient* const> gradients) : chann
   const Gradient* previous = nullptr;
   for (Gradient* gradient : gradients) {
     const Shard& shard = *gradient->parameter;
-    const int64_t limit =
-        std::min(range_bytes(total), gradient->collectives->max_reduction_bytes() / channel.size()) /
-        kPackAlignment * kPackAlignment;
+    const int64_t limit = std::min(range_bytes(total),
+                                   gradient->collectives->max_reduction_bytes() / channel.size()) /
+                          kPackAlignment * kPackAlignment;
     const bool alike = previous != nullptr && previous->collectives == gradient->collectives &&
                        previous->parameter->dtype == shard.dtype;
     // A bucket that waits for the next large gradient would hold up this one's tail.
