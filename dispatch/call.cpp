@@ -29,7 +29,6 @@ void Call::finish(Stack results) const {
   std::ranges::move(results, std::back_inserter(stack_));
 }
 
-// NOLINTNEXTLINE(misc-no-recursion)
 c10::IValue map_tensors(const c10::IValue& value,
                         c10::function_ref<at::Tensor(const at::Tensor&)> replace) {
   if (value.isTensor()) {

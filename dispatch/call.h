@@ -53,8 +53,7 @@ class Call {
   std::span<c10::IValue> results() const { return std::span(stack_).subspan(base_); }
 
   template <typename Visit>
-  static void for_each_in(const c10::IValue& value,
-                          const Visit& visit) {  // NOLINT(misc-no-recursion)
+  static void for_each_in(const c10::IValue& value, const Visit& visit) {
     if (value.isTensor()) {
       visit(value.toTensor());
     } else if (value.isList()) {

@@ -10,7 +10,6 @@
 #include "dispatch/on_shards.h"
 #include "dispatch/reductions.h"
 
-// NOLINTBEGIN(misc-no-recursion): a list op runs its items through run_sharded, one level deep.
 namespace lazyshard {
 namespace {
 
@@ -58,7 +57,7 @@ Stack arguments_for(const Call& call, const std::vector<int64_t>& items) {
       for (const int64_t item : items) {
         some.push_back(value.toListRef()[item]);
       }
-      value = std::move(some);
+      value = some;
     }
   }
   if (const auto scalars = call.rule.find("scalars"); scalars && stack[*scalars].isTensor()) {
@@ -231,4 +230,3 @@ void run_above_key(const Call& call) {
 }
 
 }  // namespace lazyshard
-// NOLINTEND(misc-no-recursion)

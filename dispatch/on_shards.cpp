@@ -28,7 +28,7 @@ bool lines_up(const at::Tensor& tensor, const at::Tensor& anchor) {
 
 // What an operand that does not line up with the anchor contributes to this rank's elements.
 at::Tensor sliced_to(const at::Tensor& operand, const at::Tensor& anchor) {
-  const at::Tensor plain = ShardedStorage::of(operand) != nullptr ? plain_copy(operand) : operand;
+  at::Tensor plain = ShardedStorage::of(operand) != nullptr ? plain_copy(operand) : operand;
   if (plain.dim() == 0) {
     return plain;
   }

@@ -72,6 +72,7 @@ bool try_reduce_on_shards(const Call& call) {
   const auto held = team.lock();
   const NoDispatchGuard hidden;
   std::vector<Shard*> shards;
+  shards.reserve(inputs.size());
   for (const at::Tensor& input : inputs) {
     shards.push_back(&ShardedStorage::of(input)->shard());
   }

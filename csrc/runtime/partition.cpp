@@ -33,7 +33,7 @@ class Splitter {
       : weights_(weights), block_limit_(block_limit), module_limit_(module_limit) {}
 
   // Finds the blocks in [begin, end), looking deeper inside any that is too large.
-  void split(size_t begin, size_t end, int depth) {  // NOLINT(misc-no-recursion)
+  void split(size_t begin, size_t end, int depth) {
     while (begin < end) {
       const std::string_view block = block_of(weights_[begin].name, depth);
       Run run{begin, 0};

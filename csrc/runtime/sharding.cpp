@@ -96,7 +96,7 @@ class ModelBuilder {
         total_bytes_ += weights.back().bytes;
       }
     }
-    const std::string obstacle = choose_transport();
+    std::string obstacle = choose_transport();
     size_t begin = 0;
     for (const size_t end : partition(weights, manifest_.max_gathered_bytes)) {
       add_unit(std::span(owners_).subspan(begin, end - begin));

@@ -70,6 +70,7 @@ TransferPtr PairedCollectives::reduce(std::vector<Piece> pieces) {
   }
   for (const int peer : peers()) {
     std::vector<Span> parts;
+    parts.reserve(pieces.size());
     for (const Piece& piece : pieces) {
       parts.push_back(piece.dense.defined() ? piece.dense_for(peer)
                                             : Span{zeros, piece.bytes_on(peer)});

@@ -19,7 +19,7 @@ TEST(Message, SurvivesEncoding) {
 }
 
 TEST(Message, DamagedBytesNeverDecodeToMoreThanThereIs) {
-  std::mt19937 random(0);  // NOLINT(cert-msc51-cpp)
+  std::mt19937 random(0);
   const std::vector<std::byte> good =
       encode({Message::Type::kRead, 1, 2, 3, 0, {{4, {5, 6}}}, "ab"});
   int refused = 0;
