@@ -62,9 +62,11 @@ class KeyKernel final : public c10::OperatorKernel {
 
   void operator()(const OperatorHandle& op, DispatchKeySet keys, Stack* stack) {
     if (ops_changed.load(std::memory_order_relaxed)) {
-      register_kernels();
+      register_kernels();  // If this very op was defined anew, that destroys this object.
+      fallback(op, keys, stack);
+    } else {
+      run_on_key(rule_, op, keys, *stack);
     }
-    run_on_key(rule_, op, keys, *stack);
   }
 
  private:

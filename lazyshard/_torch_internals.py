@@ -123,7 +123,7 @@ def wrap_step_bodies(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -
 
 
 def after_new_ops(notify: Callable[[], None]) -> None:
-    """Calls `notify` when Python registers a kernel, or first looks up an op that C++ registered."""
+    """Calls `notify` when Python registers a kernel, or first looks up an op from C++."""
 
     def then_notify(function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)

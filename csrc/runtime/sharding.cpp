@@ -103,6 +103,10 @@ class ModelBuilder {
       begin = end;
     }
     open_window();
+    if (shared_.readable.defined()) {
+      team_.agree("the filling of shared memory", 0);  // Each page is placed by its owner.
+      shared_.populate();
+    }
     for (size_t index = 0; index < ties_.size(); ++index) {
       const at::Tensor& tensor = manifest_.parameters[index].tensor;
       const at::Tensor& owner = manifest_.parameters[ties_[index]].tensor;

@@ -25,6 +25,11 @@ Channel::Channel(BackendPtr backend, std::chrono::milliseconds timeout)
       timeout_(timeout),
       ticker_(backend_ ? std::make_unique<Ticker>() : nullptr) {}
 
+Channel::~Channel() {
+  close();
+  outbox_.clear();  // Unfinished transfers leave their buffers with the channel.
+}
+
 void Channel::listen(Handler handler) {
   handler_ = std::move(handler);
   if (size_ > 1) {
@@ -49,7 +54,6 @@ void Channel::close() {
   service_.join();
   reaper_.join();
   record_failure(c10::str("rank ", rank_, " has left the job."));
-  outbox_.clear();
 }
 
 void Channel::serve() {

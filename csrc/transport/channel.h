@@ -33,7 +33,7 @@ class Channel {
 
   // `backend` is null in a world of one.
   Channel(BackendPtr backend, std::chrono::milliseconds timeout);
-  ~Channel() { close(); }
+  ~Channel();
 
   int rank() const { return rank_; }
   int size() const { return size_; }

@@ -11,6 +11,9 @@ struct SharedMemory {
   at::Tensor readable;
   std::string obstacle;  // Why there is none; the same on every rank.
 
+  // Maps every page for reading now, so that the first forward does not fault on each.
+  void populate() const;
+
   explicit operator bool() const { return obstacle.empty(); }
 };
 

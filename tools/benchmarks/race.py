@@ -101,7 +101,7 @@ def plot(races: dict[str, dict[str, Result]], path: Path) -> None:
             )
         axes.set(title=name, xlabel="peak MB a rank", ylabel="best step, ms")
         axes.margins(0.15)
-        axes.set_ylim(bottom=0)
+        axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=len(SYSTEMS))
     figure.savefig(path, dpi=90)
 
