@@ -5,8 +5,15 @@ import multiprocessing.util
 import os
 import sys
 
-from lazyshard import _backward, _native, _optimizers, _tensor_methods, _torch_internals
-from lazyshard._tensor import ShardedTensor
+from lazyshard import (
+    _backward,
+    _native,
+    _optimizers,
+    _pointer_users,
+    _tensor_methods,
+    _torch_internals,
+)
+from lazyshard._tensor import ShardedTensor, full_tensor, is_lazy
 
 
 @functools.cache
@@ -16,6 +23,8 @@ def _hook_torch() -> None:
     _torch_internals.let_fake_mode_accept(ShardedTensor)
     _torch_internals.wrap_backward(_backward.as_round)
     _torch_internals.wrap_step_bodies(_optimizers.in_scope)
+    _torch_internals.wrap_inductor_graphs(_pointer_users.run_compiled_graph)
+    _torch_internals.convert_before_staging(lambda t: full_tensor(t) if is_lazy(t) else t)
     _torch_internals.after_new_ops(lambda: _native.call("_register_kernels"))
 
 

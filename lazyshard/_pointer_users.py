@@ -1,13 +1,14 @@
-"""Well-known module methods that read their parameters through raw pointers."""
+"""Well-known code that reads parameters through raw pointers."""
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 
 from lazyshard._scopes import gathered
-from lazyshard._tensor import is_sharded
+from lazyshard._tensor import full_tensor, is_lazy, is_sharded
 
 Method = Callable[..., Any]
 
@@ -45,3 +46,23 @@ def adapt(root: nn.Module) -> None:
                 wrapper = functools.wraps(method)(adapter(method))
                 _wrappers.add(wrapper)
                 setattr(cls, name, wrapper)
+
+
+def run_compiled_graph(run: Method, inputs: list[Any], mutated: set[int]) -> Any:
+    """Inductor's kernels get their inputs gathered, and write to copies that are written back."""
+    lazy = {i: x for i, x in enumerate(inputs) if isinstance(x, torch.Tensor) and is_lazy(x)}
+    if not lazy:
+        return run(inputs)
+    copies = {i: full_tensor(x) for i, x in lazy.items() if i in mutated and is_sharded(x)}
+    for index, copy in copies.items():
+        if copy.stride() != lazy[index].stride():
+            raise RuntimeError(
+                "lazyshard: compiled code cannot write to a strided part of a sharded tensor. "
+                "Make that write outside torch.compile."
+            )
+        inputs[index] = copy
+    with gathered(*(x for index, x in lazy.items() if index not in copies)):
+        outputs = run(inputs)
+    for index, copy in copies.items():
+        lazy[index].data.copy_(copy)
+    return outputs

@@ -8,6 +8,8 @@ import torch
 import torch.optim.optimizer as _optimizer
 from torch import nn
 
+from lazyshard._imports import when_imported
+
 no_torch_function = torch._C._disabled_torch_function_impl
 PARAMETER_MARK = "_is_param"  # Makes a tensor subclass pass for an nn.Parameter.
 
@@ -120,6 +122,38 @@ def wrap_step_bodies(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -
                 cell.cell_contents = wrap(cell.cell_contents)
 
     _optimizer.register_optimizer_step_pre_hook(swap_body)
+
+
+def wrap_inductor_graphs(around: Callable[[Callable[..., Any], list[Any], set[int]], Any]) -> None:
+    """Sends each call of an Inductor graph through `around(run, inputs, indices it mutates)`."""
+
+    def adapt(module: Any) -> None:
+        run = module.CompiledFxGraph.__call__
+
+        def call(graph: Any, inputs: Any) -> Any:
+            return around(functools.partial(run, graph), inputs, set(graph.mutated_input_idxs))
+
+        module.CompiledFxGraph.__call__ = call
+
+    when_imported("torch._inductor.output_code", adapt)
+
+
+def convert_before_staging(convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """Passes what `async_save` stages through `convert`. It copies storages by pointer, and for a
+    tensor subclass that has none it would save uninitialized memory.
+    """
+
+    def adapt(module: Any) -> None:
+        stage = module.StateDictStager._offload_tensor
+
+        def convert_then_stage(self: Any, x: Any, memo: Any, *args: Any, **kwargs: Any) -> Any:
+            plain = convert(x)
+            memo.setdefault(id(memo), []).append(plain)  # The memo goes by id.
+            return stage(self, plain, memo, *args, **kwargs)
+
+        module.StateDictStager._offload_tensor = convert_then_stage
+
+    when_imported("torch.distributed.checkpoint._state_dict_stager", adapt)
 
 
 def after_new_ops(notify: Callable[[], None]) -> None:
