@@ -74,7 +74,11 @@ BackendPtr private_backend(c10d::ProcessGroup& group, c10::Device device, const 
   }
   std::vector<int> everyone(group.getSize());
   std::iota(everyone.begin(), everyone.end(), 0);
-  return backend->split(store, everyone, backend->getBackendOptions()->clone());
+  const auto options = backend->getBackendOptions()->clone();
+  if (auto* gloo = dynamic_cast<c10d::ProcessGroupGloo::Options*>(options.get())) {
+    gloo->threads = 1;  // In torch 2.15, workers that finish together race on a status string.
+  }
+  return backend->split(store, everyone, options);
 }
 
 std::chrono::milliseconds timeout_of(c10d::ProcessGroup& group) {
