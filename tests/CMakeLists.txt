@@ -16,6 +16,15 @@ target_link_libraries(engine_tests PRIVATE engine GTest::gtest_main)
 add_test(NAME engine_tests COMMAND engine_tests)
 set_tests_properties(engine_tests PROPERTIES ENVIRONMENT GLOO_SOCKET_IFNAME=lo)
 
+# The accelerator that the Python tests load. See sim/timeline.h.
+file(GLOB sources CONFIGURE_DEPENDS "sim/*.cpp")
+add_library(sim_device SHARED ${sources})
+set_target_properties(sim_device PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+target_compile_options(sim_device PRIVATE -O0 -Wall -Wextra -Wno-missing-field-initializers
+                                          $<$<BOOL:${LAZYSHARD_WERROR}>:-Werror>)
+target_link_libraries(sim_device PRIVATE lazyshard::torch)
+target_link_options(sim_device PRIVATE -Wl,--no-undefined)
+
 # Built here for the linter to see. tests/ops builds it as a user would.
 add_library(libtorch_example OBJECT EXCLUDE_FROM_ALL ../examples/libtorch/train.cpp)
 target_link_libraries(libtorch_example PRIVATE lazyshard)

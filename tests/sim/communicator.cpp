@@ -1,0 +1,148 @@
+#include "communicator.h"
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/zeros.h>
+
+#include <cstring>
+
+#include "fallback.h"
+#include "memory.h"
+
+namespace sim {
+
+class Communicator::Worker {
+ public:
+  explicit Worker(c10::intrusive_ptr<c10d::Backend> gloo) : gloo_(std::move(gloo)) {}
+
+  c10d::Backend& gloo() const { return *gloo_; }
+
+  void submit(Collective collective) {
+    const std::lock_guard lock(mutex_);
+    TORCH_CHECK(!aborted_, "sim: the communicator was aborted");
+    start_job(collective.job);
+    queue_.push_back(std::move(collective));
+    changed_.notify_all();
+  }
+
+  void abort() {
+    const std::lock_guard lock(mutex_);
+    aborted_ = true;
+    for (const Collective& collective : queue_) {
+      finish_job(collective.job, nullptr);
+    }
+  }
+
+  // False if the thread is stuck on a peer.
+  bool stop() {
+    std::unique_lock lock(mutex_);
+    stopping_ = true;
+    changed_.notify_all();
+    return changed_.wait_for(lock, std::chrono::seconds(aborted_ ? 0 : 1),
+                             [&] { return queue_.empty(); });
+  }
+
+  void serve() {
+    const InsideKernel inside;
+    std::unique_lock lock(mutex_);
+    while (true) {
+      changed_.wait(lock, [&] { return stopping_ || !queue_.empty(); });
+      if (queue_.empty()) {
+        return;
+      }
+      const Collective& collective = queue_.front();
+      const bool skip = aborted_;
+      lock.unlock();
+      finish_job(collective.job, skip ? nullptr : attempt(collective));
+      lock.lock();
+      queue_.pop_front();
+      changed_.notify_all();
+    }
+  }
+
+ private:
+  std::exception_ptr attempt(const Collective& collective) {
+    try {
+      wait_for_jobs_before(collective.job);
+      check_agreement(collective.signature);
+      const std::vector<at::Tensor> received = exchange(collective.sent);
+      const std::lock_guard lock(mutex_);
+      if (!aborted_) {
+        collective.deliver(received);
+      }
+      return nullptr;
+    } catch (...) {
+      return std::current_exception();
+    }
+  }
+
+  at::Tensor all_gather(at::Tensor mine) {
+    if (gloo_->getSize() == 1 || mine.numel() == 0) {
+      return mine.expand({gloo_->getSize(), mine.numel()});
+    }
+    at::Tensor all = at::empty({gloo_->getSize() * mine.numel()}, at::kByte);
+    gloo_->all_gather_single(all, mine)->wait();
+    return all.view({gloo_->getSize(), mine.numel()});
+  }
+
+  // NCCL would hang, or mix up the data.
+  void check_agreement(const std::string& signature) {
+    constexpr size_t kShown = 160;
+    constexpr size_t kLength = 200;
+    const std::string mine =
+        signature.size() <= kShown
+            ? signature
+            : c10::str(signature.substr(0, kShown), "... #", std::hash<std::string>()(signature));
+    const at::Tensor padded = at::zeros({kLength}, at::kByte);
+    mine.copy(static_cast<char*>(padded.data_ptr()), kLength - 1);
+    const at::Tensor all = all_gather(padded);
+    ++count_;
+    for (int rank = 0; rank < gloo_->getSize(); ++rank) {
+      const char* const theirs = static_cast<const char*>(all.const_data_ptr()) + rank * kLength;
+      if (mine != theirs) {
+        violation(c10::str("collective mismatch: number ", count_, " on this communicator is ",
+                           mine, " on rank ", gloo_->getRank(), " but ", theirs, " on rank ", rank,
+                           "."));
+      }
+    }
+  }
+
+  std::vector<at::Tensor> exchange(const std::vector<Footprint>& sent) {
+    std::vector<int64_t> sizes(sent.size());
+    std::ranges::transform(sent, sizes.begin(), &Footprint::extent);
+    const at::Tensor mine = at::empty({c10::sum_integers(sizes)}, at::kByte);
+    auto* next = static_cast<std::byte*>(mine.data_ptr());
+    for (const Footprint& bytes : sent) {
+      next = std::copy_n(twin_of(bytes.begin()), bytes.extent(), next);
+    }
+    return sent.empty() ? std::vector<at::Tensor>() : all_gather(mine).split_with_sizes(sizes, 1);
+  }
+
+  c10::intrusive_ptr<c10d::Backend> gloo_;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::deque<Collective> queue_;
+  bool stopping_ = false;
+  bool aborted_ = false;
+  int64_t count_ = 0;
+};
+
+Communicator::Communicator(c10::intrusive_ptr<c10d::Backend> gloo)
+    : worker_(std::make_unique<Worker>(std::move(gloo))), thread_(&Worker::serve, worker_.get()) {}
+
+Communicator::~Communicator() {
+  if (worker_->stop()) {
+    thread_.join();
+    return;
+  }
+  // An absent peer must not hang the exit, so the thread keeps what it is using.
+  worker_.release()->abort();
+  thread_.detach();
+}
+
+c10d::Backend& Communicator::gloo() const { return worker_->gloo(); }
+
+void Communicator::submit(Collective collective) { worker_->submit(std::move(collective)); }
+
+void Communicator::abort() { worker_->abort(); }
+
+}  // namespace sim

@@ -1,0 +1,198 @@
+"""The device accepts each correct program, and rejects it once its one safeguard is dropped."""
+
+import ctypes
+import os
+import resource
+import signal
+
+import pytest
+import torch
+import torch.distributed as dist
+from ranks import RankFailure, Ranks
+
+import sim
+
+
+def ones(size=4):
+    return torch.ones(size, device="sim")
+
+
+def side_stream():
+    """A new stream, ordered after what the current one holds so far."""
+    side = torch.Stream()
+    side.wait_stream(torch.accelerator.current_stream())
+    return side
+
+
+def read_after_write(careful):
+    x = ones()
+    with side_stream() if careful else torch.Stream():
+        assert x.sum().item() == 4
+
+
+def write_after_read(careful):
+    x = ones()
+    with side_stream() as side:
+        doubled = x * 2
+    if careful:
+        torch.accelerator.current_stream().wait_stream(side)
+    x.zero_()
+    side.synchronize()
+    assert doubled.tolist() == [2] * 4
+
+
+def order_through_the_host(careful):
+    x = ones()
+    event = torch.accelerator.current_stream().record_event()
+    if careful:
+        assert event.query()
+    with torch.Stream():
+        assert x.sum().item() == 4
+
+
+def interleaved_columns(careful):
+    x = ones(8).view(4, 2)
+    with side_stream():
+        x[:, 0].add_(1)
+    x[:, 1 if careful else 0].add_(2)
+    torch.accelerator.synchronize()
+    assert x.tolist() == [[2, 3]] * 4
+
+
+def _free_while_in_use(record):
+    x = ones()
+    with side_stream() as side:
+        doubled = x * 2
+    record(x, side)
+    del x
+    ones()
+    side.synchronize()
+    assert doubled.tolist() == [2] * 4
+
+
+def free_while_in_use(careful):
+    _free_while_in_use(lambda x, side: careful and x.record_stream(side))
+
+
+def record_stream_on_a_blob(careful):
+    def record(x, side):
+        storage = torch._C._construct_storage_from_data_pointer(x.data_ptr(), x.device, x.nbytes)
+        (x if careful else x.new_empty(0).set_(storage)).record_stream(side)
+
+    _free_while_in_use(record)
+
+
+def pointer_kept_past_a_free(careful):
+    x = ones()
+    storage = torch._C._construct_storage_from_data_pointer(x.data_ptr(), x.device, x.nbytes)
+    blob = x.new_empty(0).set_(storage)
+    if not careful:
+        del x
+    assert blob.tolist() == [1] * 4
+
+
+def pinned_source(careful):
+    host = torch.ones(4).pin_memory()
+    x = host.to("sim", non_blocking=True)
+    if careful:
+        torch.accelerator.synchronize()
+    host.zero_()
+    assert x.tolist() == [1] * 4
+
+
+def collective_result(careful):
+    x = ones()
+    work = dist.all_reduce(x, async_op=True)
+    if careful:
+        work.wait()
+    assert x.tolist() == [2] * 4
+
+
+def collective_waited_for_on_another_stream(careful):
+    x = ones()
+    dist.all_reduce(x, async_op=True).wait()
+    with side_stream() if careful else torch.Stream():
+        assert x.tolist() == [2] * 4
+
+
+def collective_order(careful):
+    tensors = [ones(4), ones(6)]
+    for x in tensors if careful or dist.get_rank() == 0 else reversed(tensors):
+        dist.all_reduce(x)
+    torch.accelerator.synchronize()
+    assert torch.cat(tensors).tolist() == [2] * 10
+
+
+def collective_kind(careful):
+    x = ones()
+    if careful or dist.get_rank() == 0:
+        dist.all_reduce(x)
+    else:
+        dist.broadcast(x, 0)
+    assert x.tolist() == [2] * 4
+
+
+MISTAKES = {
+    read_after_write: "stream race",
+    write_after_read: "stream race",
+    order_through_the_host: "stream race",
+    interleaved_columns: "stream race",
+    free_while_in_use: "block reused too early",
+    record_stream_on_a_blob: "block reused too early",
+    pointer_kept_past_a_free: "illegal address",
+    pinned_source: "host race",
+    collective_result: "stream race",
+    collective_waited_for_on_another_stream: "stream race",
+    collective_order: "collective mismatch",
+    collective_kind: "collective mismatch",
+}
+
+
+def _make_mistake(program):
+    with pytest.raises(RuntimeError, match=MISTAKES[program]):
+        program(careful=False)
+    torch.accelerator.synchronize()
+    return sim.take_violations()
+
+
+@pytest.mark.parametrize("program", MISTAKES)
+def test_only_the_careless_program_fails(world, program):
+    ranks = world(2, "sim")
+    ranks.run(program, True)
+    for violations in ranks.run(_make_mistake, program):
+        assert violations and all(MISTAKES[program] in message for message in violations)
+
+
+def _read_pinned_destination():
+    host = ones().to("cpu", non_blocking=True)
+    back = host.to("sim", non_blocking=True)  # The stream orders this one, so it sees no poison.
+    early = host.clone()
+    torch.accelerator.synchronize()
+    return early.isnan().all().item(), host.tolist(), back.tolist()
+
+
+def test_a_pinned_destination_is_poison_until_the_host_synchronizes(world):
+    assert world(2, "sim").run(_read_pinned_destination) == [(True, [1] * 4, [1] * 4)] * 2
+
+
+def _swallow_a_violation():
+    with pytest.raises(RuntimeError):
+        read_after_write(careful=False)
+
+
+def test_a_swallowed_violation_fails_the_test():
+    with Ranks(1, "sim") as ranks, pytest.raises(RankFailure, match="stream race"):
+        ranks.run(_swallow_a_violation)
+
+
+def _read_on_the_host(log):
+    os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT), 2)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    x = ones()
+    ctypes.string_at(x.data_ptr(), 4)
+
+
+def test_the_host_cannot_read_device_memory(tmp_path):
+    with Ranks(1, "sim") as ranks, pytest.raises(RankFailure, match=f"code -{signal.SIGSEGV:d}"):
+        ranks.run(_read_on_the_host, tmp_path / "log")
+    assert "the host touched device memory" in (tmp_path / "log").read_text()

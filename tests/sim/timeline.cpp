@@ -1,0 +1,189 @@
+#include "timeline.h"
+
+#include <condition_variable>
+#include <mutex>
+#include <utility>
+
+#include "pinned.h"
+
+namespace sim {
+namespace {
+
+struct Timeline {
+  std::mutex mutex;
+  std::condition_variable job_finished;
+  std::vector<Clock> streams{1};
+  Clock host;
+  std::vector<JobPtr> jobs;  // Those in flight, and failed ones that nobody has been told of.
+  std::vector<std::string> violations;
+};
+
+// Never destroyed, like the device's other state: threads may use it while the process exits.
+Timeline& timeline() {
+  static auto* const instance = new Timeline;
+  return *instance;
+}
+
+using JobFilter = std::function<bool(const Job&)>;
+
+bool any_running(const JobFilter& matters) {
+  return std::ranges::any_of(timeline().jobs,
+                             [&](const JobPtr& job) { return !job->done && matters(*job); });
+}
+
+// Blocks the host, and throws if one of the jobs has failed.
+void wait_for_jobs(const JobFilter& matters) {
+  std::unique_lock lock(timeline().mutex);
+  timeline().job_finished.wait(lock, [&] { return !any_running(matters); });
+  std::exception_ptr error;
+  std::erase_if(timeline().jobs, [&](const JobPtr& job) {
+    const bool failed = job->error && matters(*job);
+    if (failed && !error) {
+      error = job->error;
+    }
+    return failed;
+  });
+  if (error) {
+    std::rethrow_exception(error);
+  }
+}
+
+JobFilter covered_by(const Clock& clock) {
+  return [&clock](const Job& job) { return clock.covers(job.launch.moment); };
+}
+
+}  // namespace
+
+void Clock::merge(const Clock& other) {
+  ticks_.resize(std::max(ticks_.size(), other.ticks_.size()));
+  for (size_t stream = 0; stream < other.ticks_.size(); ++stream) {
+    ticks_[stream] = std::max(ticks_[stream], other.ticks_[stream]);
+  }
+}
+
+Moment Clock::advance(StreamId stream) {
+  ticks_.resize(std::max<size_t>(ticks_.size(), stream + 1));
+  return {stream, ++ticks_[stream]};
+}
+
+Launch::Launch(const char* name, StreamId stream) : name(name) {
+  const std::lock_guard lock(timeline().mutex);
+  Clock& of_stream = timeline().streams.at(stream);
+  host = timeline().host;
+  of_stream.merge(host);
+  moment = of_stream.advance(stream);
+  clock = of_stream;
+}
+
+StreamId& current_stream() {
+  thread_local StreamId stream = 0;
+  return stream;
+}
+
+StreamId new_stream() {
+  const std::lock_guard lock(timeline().mutex);
+  timeline().streams.emplace_back();
+  return std::ssize(timeline().streams) - 1;
+}
+
+Clock clock_of(StreamId stream) {
+  const std::lock_guard lock(timeline().mutex);
+  return timeline().streams.at(stream);
+}
+
+Clock clock_of_device() {
+  const std::lock_guard lock(timeline().mutex);
+  Clock all;
+  for (const Clock& stream : timeline().streams) {
+    all.merge(stream);
+  }
+  return all;
+}
+
+Clock clock_of_host() {
+  const std::lock_guard lock(timeline().mutex);
+  return timeline().host;
+}
+
+void order_after(StreamId stream, const Clock& clock) {
+  const std::lock_guard lock(timeline().mutex);
+  timeline().streams.at(stream).merge(clock);
+}
+
+void synchronize(const Clock& clock) {
+  wait_for_jobs(covered_by(clock));
+  {
+    const std::lock_guard lock(timeline().mutex);
+    timeline().host.merge(clock);
+  }
+  settle_pinned_copies();
+}
+
+bool query(const Clock& clock) {
+  if (const std::lock_guard lock(timeline().mutex); any_running(covered_by(clock))) {
+    return false;
+  }
+  synchronize(clock);
+  return true;
+}
+
+void start_job(const JobPtr& job) {
+  const std::lock_guard lock(timeline().mutex);
+  timeline().jobs.push_back(job);
+}
+
+void finish_job(const JobPtr& job, std::exception_ptr error) {
+  const std::lock_guard lock(timeline().mutex);
+  if (std::exchange(job->done, true)) {
+    return;
+  }
+  job->error = std::move(error);
+  if (!job->error) {
+    std::erase(timeline().jobs, job);
+  }
+  timeline().job_finished.notify_all();
+}
+
+bool wait_for_job(const JobPtr& job, std::chrono::milliseconds limit) {
+  std::unique_lock lock(timeline().mutex);
+  return job->done || (limit.count() > 0 &&
+                       timeline().job_finished.wait_for(lock, limit, [&] { return job->done; }));
+}
+
+void wait_for_jobs_before(const JobPtr& job) {
+  const JobFilter earlier = [&](const Job& other) {
+    return &other != job.get() && job->launch.clock.covers(other.launch.moment);
+  };
+  std::unique_lock lock(timeline().mutex);
+  timeline().job_finished.wait(lock, [&] { return !any_running(earlier); });
+}
+
+void wait_for_jobs_touching(const Access& access) {
+  wait_for_jobs([&](const Job& job) {
+    return std::ranges::any_of(job.accesses,
+                               [&](const Access& other) { return access.conflicts_with(other); });
+  });
+}
+
+void rethrow_failure(const JobPtr& job) {
+  const std::lock_guard lock(timeline().mutex);
+  if (job->error) {
+    std::erase(timeline().jobs, job);
+    std::rethrow_exception(job->error);
+  }
+}
+
+void violation(const std::string& message) {
+  {
+    const std::lock_guard lock(timeline().mutex);
+    timeline().violations.push_back(message);
+  }
+  TORCH_CHECK(false, "sim: ", message);
+}
+
+std::vector<std::string> take_violations() {
+  const std::lock_guard lock(timeline().mutex);
+  return std::exchange(timeline().violations, {});
+}
+
+}  // namespace sim

@@ -1,0 +1,97 @@
+#pragma once
+
+#include <c10/core/Stream.h>
+
+#include <chrono>
+#include <exception>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "footprint.h"
+
+// Note [What the device promises]
+// Kernels run at once, on the thread that launches them, so a missing wait never changes a value.
+// It shows in the vector clocks instead: each stream's clock says which work a real device would
+// have to finish before that stream's next kernel. One more clock says what the host knows to be
+// finished, and everything launched later comes after that. Two conflicting accesses that the
+// clocks do not order are a violation, however the timing fell.
+//
+// Only collectives really run later, because they need their peers. The host blocks for one when it
+// synchronizes past it, or launches a kernel that conflicts with it. The second teaches the host
+// clock nothing.
+
+namespace sim {
+
+using c10::StreamId;
+
+constexpr c10::DeviceType kSim = c10::DeviceType::PrivateUse1;
+
+// Each process has one device.
+inline c10::Device the_device() { return {kSim, 0}; }
+
+inline c10::Stream as_stream(StreamId id) {
+  return c10::Stream(c10::Stream::UNSAFE, the_device(), id);
+}
+
+// One launch's place in its stream.
+struct Moment {
+  StreamId stream = 0;
+  uint64_t tick = 0;
+};
+
+class Clock {
+ public:
+  bool covers(Moment moment) const {
+    return moment.stream < std::ssize(ticks_) && moment.tick <= ticks_[moment.stream];
+  }
+  void merge(const Clock& other);
+  Moment advance(StreamId stream);
+
+ private:
+  std::vector<uint64_t> ticks_;
+};
+
+// A kernel, copy or collective, at the moment that it is put on a stream.
+struct Launch {
+  Launch(const char* name, StreamId stream);
+
+  const char* name;
+  Moment moment;
+  Clock clock;  // What it is ordered after, and itself.
+  Clock host;
+};
+
+// A launch whose work is done by another thread.
+struct Job {
+  Launch launch;
+  std::vector<Access> accesses;
+  bool done = false;
+  std::exception_ptr error;
+};
+using JobPtr = std::shared_ptr<Job>;
+
+StreamId& current_stream();
+StreamId new_stream();
+Clock clock_of(StreamId stream);
+Clock clock_of_device();
+Clock clock_of_host();
+void order_after(StreamId stream, const Clock& clock);
+
+// These two advance the host clock, `query` only if it returns true.
+void synchronize(const Clock& clock);
+bool query(const Clock& clock);
+
+void start_job(const JobPtr& job);
+// Only the first call for a job counts.
+void finish_job(const JobPtr& job, std::exception_ptr error);
+bool wait_for_job(const JobPtr& job, std::chrono::milliseconds limit);
+void wait_for_jobs_before(const JobPtr& job);
+void wait_for_jobs_touching(const Access& access);
+void rethrow_failure(const JobPtr& job);
+
+// Throws, and keeps the message too, in case the exception is swallowed.
+[[noreturn]] void violation(const std::string& message);
+std::vector<std::string> take_violations();
+
+}  // namespace sim
