@@ -2,6 +2,7 @@
 
 #include <ATen/EmptyTensor.h>
 #include <ATen/ops/empty_like.h>
+#include <ATen/ops/histc.h>
 #include <ATen/ops/zeros.h>
 #include <torch/library.h>
 
@@ -127,6 +128,13 @@ std::tuple<Tensor, Tensor> dropout(const Tensor& input, double p, std::optional<
   return {input.mul(mask).mul_(keep == 0 ? 0 : 1 / keep), mask};
 }
 
+// CUDA's takes integers, and transformers assumes that of every accelerator.
+Tensor histc(const Tensor& self, int64_t bins, const at::Scalar& min, const at::Scalar& max) {
+  const Tensor values = self.is_floating_point() ? self : self.to(at::kDouble);
+  Tensor counts = values.new_empty({bins});
+  return at::histc_out(counts, values, bins, min, max).to(self.scalar_type());
+}
+
 // torch lets `.data =` and Module.to move a tensor between the CPU and CUDA, whatever its other
 // dispatch keys, but has left PrivateUse1 off that list.
 bool can_take_data_of(const Tensor& self, const Tensor& other) {
@@ -185,6 +193,7 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("copy_", &copy);
   library.impl("record_stream", &record_stream);
   library.impl("native_dropout", &dropout);
+  library.impl("histc", &histc);
   register_composites(library);
   register_boxed<change_metadata>(
       library, {"as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex",
