@@ -1,13 +1,14 @@
 """Autocast, whose casts of weights stay lazy."""
 
 import torch
+from ranks import rank_device
 from torch.utils.checkpoint import checkpoint
 
-from cases.common import PROBE, Net, batch, mse, probe, sgd, tolerance, update
+from cases.common import PROBE, Net, batch, mse, placed, probe, sgd, tolerance, update
 
 
 def low(dtype=torch.bfloat16, enabled=True):
-    return torch.autocast("cpu", dtype=dtype, enabled=enabled)
+    return torch.autocast(rank_device().type, dtype=dtype, enabled=enabled)
 
 
 @tolerance(5e-3)
@@ -49,5 +50,5 @@ def case_a_cast_keeps_its_value(env):
     edited[env.rank % 4].zero_()
     text = [ord(letter) for letter in repr(printed)]
     weight.mul_(2)
-    update(sgd(model), model(PROBE).sum())
+    update(sgd(model), model(placed(PROBE)).sum())
     return {"casts": torch.stack([written, stepped, edited]), "other": other.tolist(), "text": text}

@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from cases.common import WIDTH, Block, Net, batch, mse, probe, seeded, sgd, train, update
+from cases.common import WIDTH, Block, Net, batch, mse, placed, probe, seeded, sgd, train, update
 
 
 def case_experts_differ_per_rank(env):
@@ -32,9 +32,9 @@ def case_experts_differ_per_rank(env):
     # Weight decay shows whether the unused expert gets no gradient or a zero one.
     opt = torch.optim.SGD(model.parameters(), lr=0.1, weight_decay=0.1)
     for step in range(3):
-        route = (torch.arange(6) % 2 + env.rank + step) % 4
+        route = (placed(torch.arange(6)) % 2 + env.rank + step) % 4
         update(opt, mse(model, batch(env, step), route=route))
-    return {"probe": probe(model, route=torch.arange(5))}
+    return {"probe": probe(model, route=placed(torch.arange(5)))}
 
 
 class Scheduled(Net):
@@ -78,7 +78,7 @@ def case_images_on_some_ranks(env):
             return self.head(h if images is None else h + self.vision(images).flatten(1))
 
     def pictures(count, seed):
-        return torch.randn(count, 1, 5, 5, generator=seeded(seed))
+        return placed(torch.randn(count, 1, 5, 5, generator=seeded(seed)))
 
     model = env.wrap(TwoTowers())
     opt, losses = sgd(model), []

@@ -20,6 +20,8 @@ from cases.common import (
     adam,
     batch,
     mse,
+    not_on,
+    placed,
     probe,
     sgd,
     tokens,
@@ -149,7 +151,7 @@ def case_custom_method(env):
     model = env.wrap(Net())
     train(env, model)
     with torch.no_grad():
-        return {"features": model.encode(PROBE)}
+        return {"features": model.encode(placed(PROBE))}
 
 
 def case_scalar_parameter(env):
@@ -239,7 +241,7 @@ def case_multihead_attention(env):
     model = env.wrap(Encoder(layer, inputs=2))
     losses = train(env, model)
     with torch.inference_mode():
-        return {"losses": losses, "probe": model.eval()(PROBE)}
+        return {"losses": losses, "probe": model.eval()(placed(PROBE))}
 
 
 def case_embedding_max_norm(env):
@@ -247,11 +249,12 @@ def case_embedding_max_norm(env):
     model = Net()
     model.stem = nn.Embedding(VOCAB, WIDTH, max_norm=1.0)
     model = env.wrap(model)
-    opt, ids = sgd(model, lr=0.2), PROBE_IDS[0]
+    opt, ids = sgd(model, lr=0.2), placed(PROBE_IDS[0])
     losses = [update(opt, mse(model, (ids, batch(env, step)[1]))) for step in range(4)]
     return {"losses": losses, "probe": probe(model, PROBE_IDS)}
 
 
+@not_on("sim", "it has no sparse tensors")
 def case_sparse_embedding(env):
     """Train an embedding that produces sparse gradients with plain SGD."""
     model = Net()

@@ -15,6 +15,8 @@ from cases.common import (
     adam,
     batch,
     mse,
+    not_on,
+    placed,
     probe,
     seeded,
     sgd,
@@ -47,9 +49,8 @@ def case_a_rank_whose_graph_has_no_parameter(env):
     opt = sgd(model)
     for step in range(3):
         idle = env.rank == step % env.world
-        update(
-            opt, torch.zeros((), requires_grad=True) * 2 if idle else mse(model, batch(env, step))
-        )
+        unrelated = torch.zeros((), device=env.device, requires_grad=True)
+        update(opt, unrelated * 2 if idle else mse(model, batch(env, step)))
     return {"probe": probe(model)}
 
 
@@ -59,7 +60,7 @@ def case_accumulation_over_different_parameters(env):
     model.stem(x).sum().backward()
     missing = [p.grad is None for p in model.parameters()]
     mse(model, batch(env, 1)).backward()
-    model.head(torch.full((WIDTH,), env.rank + 1.0)).sum().backward()
+    model.head(torch.full((WIDTH,), env.rank + 1.0, device=env.device)).sum().backward()
     return {"missing": missing, "gradients": gradients(model)}
 
 
@@ -82,7 +83,7 @@ def case_backward_into_some_inputs(env):
 
 def case_backward_from_a_parameter(env):
     model = env.wrap(Net())
-    model.head.bias.backward(torch.arange(OUT) + env.rank * 1.0)
+    model.head.bias.backward(torch.arange(OUT, device=env.device) + env.rank * 1.0)
     return {"gradient": model.head.bias.grad.clone()}
 
 
@@ -129,7 +130,7 @@ def case_collectives_inside_backward(env):
 def case_head_replaced_and_block_added(env):
     model = env.wrap(Net())
     train(env, model)
-    model.head = nn.Linear(WIDTH, OUT)
+    model.head = placed(nn.Linear(WIDTH, OUT))
     model.blocks.append(Block())
     return {"losses": train(env, model), "probe": probe(model)}
 
@@ -155,7 +156,7 @@ def case_lazy_module(env):
     model = Net()
     model.head = nn.LazyLinear(OUT)
     model = env.wrap(model)
-    model(PROBE)
+    model(placed(PROBE))
     return {"losses": train(env, model), "probe": probe(model)}
 
 
@@ -189,7 +190,7 @@ def case_channels_last(env):
     model = env.wrap(nn.Sequential(*layers).to(memory_format=torch.channels_last))
     opt = adam(model)
     for step in range(3):
-        images = torch.randn(6, 3, 5, 5, generator=seeded(step + 10 * env.rank))
+        images = placed(torch.randn(6, 3, 5, 5, generator=seeded(step + 10 * env.rank)))
         update(opt, mse(model, (images, batch(env, step)[1])))
     return {"weight": model[0].weight.detach().clone(), "strides": model[0].weight.stride()}
 
@@ -204,7 +205,7 @@ def case_odd_parameters(env):
             self.order = nn.Parameter(torch.randperm(OUT), requires_grad=False)
             self.phase = nn.Parameter(torch.randn(OUT, dtype=torch.cfloat))
             self.wide = nn.Parameter(torch.randn(OUT, dtype=torch.double))
-            self.strided = nn.Parameter(torch.randn(2 * OUT)[::2])
+            self.strided = nn.Parameter(placed(torch.randn(2 * OUT))[::2])
 
         def forward(self, x):
             y = super().forward(x)[:, self.order] * self.phase
@@ -214,6 +215,7 @@ def case_odd_parameters(env):
     return {"losses": train(env, model, adam(model)), "probe": probe(model)}
 
 
+@not_on("sim", "it has no sparse tensors")
 def case_sparse_gradients_on_some_ranks(env):
     model = Net()
     model.words = nn.EmbeddingBag(VOCAB, WIDTH, sparse=True)
@@ -222,10 +224,10 @@ def case_sparse_gradients_on_some_ranks(env):
     for step in range(3):
         weight = 1.0 if env.rank == step % env.world else 0.0
         if weight or not env.sharded:  # By hand, a missing sparse gradient cannot be averaged.
-            ids = torch.randint(VOCAB, (3, 4), generator=seeded(step))
+            ids = placed(torch.randint(VOCAB, (3, 4), generator=seeded(step)))
             loss = weight * model.head(model.words(ids)).square().mean()
         else:
-            loss = 0 * model.head(torch.ones(WIDTH)).sum()
+            loss = 0 * model.head(torch.ones(WIDTH, device=env.device)).sum()
         update(opt, loss)
     return {"words": probe(model.words, tokens(env, 0))}
 

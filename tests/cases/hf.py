@@ -13,7 +13,7 @@ from transformers import (
     T5ForConditionalGeneration,
 )
 
-from cases.common import PROBE_IDS, VOCAB, probe, sgd, tokens, train_lm, update
+from cases.common import PROBE_IDS, VOCAB, placed, probe, sgd, tokens, train_lm, update
 
 # With no end-of-sequence token, generation always runs for max_new_tokens.
 TOKENS = dict(vocab_size=VOCAB, pad_token_id=0, bos_token_id=1, eos_token_id=None)
@@ -64,7 +64,7 @@ def case_t5_generate(env):
     model = env.wrap(T5ForConditionalGeneration(config))
     losses = train_lm(env, model)
     out = model.eval().generate(
-        PROBE_IDS, max_new_tokens=4, output_logits=True, return_dict_in_generate=True
+        placed(PROBE_IDS), max_new_tokens=4, output_logits=True, return_dict_in_generate=True
     )
     return {"losses": losses, "ids": out.sequences, "logits": torch.stack(out.logits)}
 
