@@ -1,0 +1,149 @@
+"""What every trainer needs, Lightning's too. It imports none of them."""
+
+import copy
+import inspect
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from lazyshard import _checkpoint, _registry, _rivals, _torch_internals
+from lazyshard._model import shard
+from lazyshard._scopes import scope_over
+from lazyshard._tensor import is_sharded
+
+
+def checked_options(options: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Finds a misspelt option now, not once the data has been loaded."""
+    if not isinstance(options, Mapping | None):
+        raise TypeError(f"lazyshard: shard_options must be a dict or None, not {options!r}.")
+    known = [
+        name for name in inspect.signature(shard).parameters if name not in ("module", "device")
+    ]
+    for name in options or ():
+        if name == "device":
+            raise TypeError("lazyshard: the trainer chooses the device. Leave that option out.")
+        if name not in known:
+            raise TypeError(f"lazyshard: shard has no option {name!r}. It has {', '.join(known)}.")
+    return dict(options or {})
+
+
+def _check_kept(model: nn.Module, device: torch.device | None) -> None:
+    """For a model that the user has sharded."""
+    _rivals.check_not_wrapped(model)
+    owners = {id(p): sharding for root, sharding in _registry.live() for p in root.parameters()}
+    for name, parameter in model.named_parameters():
+        sharding = owners.get(id(parameter))
+        if sharding is None and parameter.requires_grad:
+            raise ValueError(
+                f"lazyshard: part of the model is sharded, but '{name}' is outside that part, so "
+                "its gradient would not be averaged. Shard the whole model, or leave that to the "
+                "trainer."
+            )
+        if sharding is not None and device is not None and is_sharded(parameter):
+            home = sharding.policy.device or parameter.device
+            if home.type != device.type:
+                raise ValueError(
+                    f"lazyshard: '{name}' is sharded on {home.type}, and the trainer runs on "
+                    f"{device.type}. Pass device= to shard, or leave sharding to the trainer."
+                )
+
+
+def _move_the_rest(module: nn.Module, device: torch.device, ignored: set[int]) -> None:
+    """What `shard` has not moved: the state of metrics, and all that is outside a sharded part."""
+    if not any(
+        is_sharded(t) or id(t) in ignored for t in (*module.parameters(), *module.buffers())
+    ):
+        module.to(device)
+        return
+    for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
+        if not is_sharded(tensor) and id(tensor) not in ignored and tensor.device != device:
+            tensor.data = tensor.data.to(device)
+    for child in module.children():
+        _move_the_rest(child, device, ignored)
+
+
+def ensure_sharded(model: nn.Module, device: torch.device | None, options: dict[str, Any]) -> None:
+    """Collective. Takes the place of a trainer's `model.to(device)` and its DDP wrapper."""
+    if device is not None and device.type == "cpu":
+        device = torch.device("cpu")  # accelerate says cpu:0, which no tensor is on.
+    if _registry.sharding_of(model) is not None:
+        _check_kept(model, device)
+        # Now, so that the first forward has rank 0's new adapters, as under DDP.
+        _registry.adopt_new_parameters()
+    elif next(model.parameters(), None) is not None:
+        shard(model, device=device, **options)
+    if device is not None:
+        ignored = {i for _, sharding in _registry.live() for i in sharding.ignored_ids()}
+        _move_the_rest(model, device, ignored)
+
+
+def on_host(tree: Any) -> Any:
+    """With whole host copies for sharded tensors, gathered one by one. Tied ones stay tied."""
+    copies: dict[Any, torch.Tensor] = {}
+
+    def convert(node: Any) -> Any:
+        if is_sharded(node):
+            key = (
+                _torch_internals.storage_id(node),
+                node.storage_offset(),
+                node.shape,
+                node.stride(),
+            )
+            if key not in copies:
+                copies[key] = node.detach().to("cpu", copy=True)
+            return copies[key]
+        if isinstance(node, dict):
+            result = copy.copy(node)  # A state dict keeps its modules' versions in an attribute.
+            result.update({key: convert(item) for key, item in node.items()})
+            return result
+        return type(node)(map(convert, node)) if type(node) in (list, tuple) else node
+
+    return convert(tree)
+
+
+class _ParametersOf(nn.Module):
+    """A model with nothing to save, since trainers store the weights in formats of their own.
+
+    It names an optimizer's parameters by position, as a stock state dict does.
+    """
+
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+        super().__init__()
+        self._held = [p for group in optimizer.param_groups for p in group["params"]]
+
+    def named_parameters(self, *_: Any, **__: Any) -> Iterator[tuple[str, nn.Parameter]]:
+        return ((str(index), parameter) for index, parameter in enumerate(self._held))
+
+
+def save_optimizer(folder: str | os.PathLike[str], optimizer: torch.optim.Optimizer) -> None:
+    """Collective. Each rank writes its own shards."""
+    _checkpoint.save(folder, _ParametersOf(optimizer), optimizer)
+
+
+def load_optimizer(path: str | os.PathLike[str], optimizer: torch.optim.Optimizer) -> None:
+    """Collective. From a folder of `save_optimizer`, or from a stock trainer's file."""
+    _checkpoint.load(path, _ParametersOf(optimizer), optimizer)
+
+
+def load_optimizer_state(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
+    """Collective. Shards the state first: `load_state_dict` would put all of it on the device."""
+    keys = (key for group in saved["param_groups"] for key in group["params"])
+    parameters = dict(zip(keys, (p for group in optimizer.param_groups for p in group["params"])))
+
+    def like(parameter: Any, value: Any) -> Any:
+        if not (is_sharded(parameter) and torch.is_tensor(value) and value.ndim):
+            return value
+        fits = value.shape == parameter.shape
+        return torch.empty_like(parameter, dtype=value.dtype).copy_(value) if fits else value
+
+    with torch.no_grad(), scope_over(list(parameters.values())):
+        state = {
+            key: {name: like(parameters[key], value) for name, value in entries.items()}
+            if key in parameters
+            else entries
+            for key, entries in saved["state"].items()
+        }
+        optimizer.load_state_dict(saved | {"state": state})

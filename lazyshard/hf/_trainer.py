@@ -1,0 +1,96 @@
+"""`lazyshard.hf.Trainer`. tests/integrations/test_hooks.py pins the private methods."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
+
+from lazyshard.hf import _common
+from lazyshard.hf._accelerator import (
+    OPTIMIZER_SHARDS,
+    Accelerator,
+    check_no_rivals,
+    check_sees_all_ranks,
+)
+
+
+def _frozen_base(model: nn.Module) -> set[str]:
+    """The entries of a PEFT model that its adapters' files cannot hold."""
+    adapters = set(getattr(model, "peft_config", None) or ())
+    if not adapters:
+        return set()
+    getters = (getattr(model, f"get_{end}_embeddings", lambda: None) for end in ("input", "output"))
+    embeddings = {id(p) for get in getters if (layer := get()) for p in layer.parameters()}
+    return {
+        name
+        for name, p in model.named_parameters()
+        if not p.requires_grad
+        and p.ndim > 1
+        and id(p) not in embeddings
+        and adapters.isdisjoint(name.split("."))
+    }
+
+
+def _weights_to_save(model: nn.Module) -> dict[str, Any]:
+    state, unused = model.state_dict(), _frozen_base(model)
+    state.update(_common.on_host({name: t for name, t in state.items() if name not in unused}))
+    return state
+
+
+class Trainer(transformers.Trainer):
+    """A `transformers.Trainer` that shards the model instead of wrapping it in DDP.
+
+    For a subclass of the stock one, derive from both: `class Mine(Trainer, Seq2SeqTrainer)`.
+
+    Args:
+        shard_options: Keywords for `lazyshard.shard`. A model that is sharded already stays as it
+            is. The other arguments are those of the stock class.
+    """
+
+    def __init__(
+        self, *args: Any, shard_options: Mapping[str, Any] | None = None, **kwargs: Any
+    ) -> None:
+        self._shard_options = _common.checked_options(shard_options)
+        super().__init__(*args, **kwargs)
+
+    def create_accelerator_and_postprocess(self) -> None:
+        names = "fsdp", "deepspeed", "parallelism_config"
+        check_no_rivals({name: getattr(self.args, name) for name in names})
+        if self.args.n_gpu > 1:
+            raise ValueError(
+                f"lazyshard: this process sees {self.args.n_gpu} GPUs, so Trainer would use "
+                "DataParallel. Start one rank for each with torchrun, or set CUDA_VISIBLE_DEVICES."
+            )
+        super().create_accelerator_and_postprocess()
+        check_sees_all_ranks(self.accelerator, "use_cpu=True")
+        self.accelerator.__class__ = Accelerator  # The stock method has no way to name another.
+        self.accelerator._shard_options = self._shard_options
+
+    def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
+        _common.ensure_sharded(model, device, self._shard_options)
+
+    def _save(self, output_dir: str | None = None, state_dict: dict | None = None) -> None:
+        if self.args.should_save and state_dict is None:
+            assert self.model is not None
+            state_dict = _weights_to_save(self.model)
+        super()._save(output_dir, state_dict)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        assert self.optimizer is not None and self.lr_scheduler is not None
+        _common.save_optimizer(Path(output_dir, OPTIMIZER_SHARDS), self.optimizer)
+        if self.args.should_save:
+            torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint is None:
+            return
+        assert self.optimizer is not None and self.lr_scheduler is not None
+        paths = (Path(checkpoint, name) for name in (OPTIMIZER_SHARDS, OPTIMIZER_NAME))
+        if path := next(filter(Path.exists, paths), None):  # There is none under save_only_model.
+            _common.load_optimizer(path, self.optimizer)
+            schedule = torch.load(Path(checkpoint, SCHEDULER_NAME), weights_only=True)
+            self.lr_scheduler.load_state_dict(schedule)
