@@ -37,15 +37,17 @@ endforeach()
 target_include_directories(engine PUBLIC . ops/include)
 target_link_libraries(engine PUBLIC lazyshard::torch)
 target_compile_definitions(engine PRIVATE USE_C10D_GLOO)
-target_compile_options(engine PUBLIC -Wall -Wextra -Wno-missing-field-initializers
-                                     $<$<BOOL:${LAZYSHARD_WERROR}>:-Werror>)
+set(lazyshard_warnings -Wall -Wextra -Wno-missing-field-initializers
+                       $<$<BOOL:${LAZYSHARD_WERROR}>:-Werror>)
+target_compile_options(engine PUBLIC ${lazyshard_warnings})
 if(NOT EXISTS "${TORCH_ROOT}/include/gloo")
   target_include_directories(engine SYSTEM PRIVATE csrc/transport/gloo_declarations)
 endif()
+include(cmake/Cuda.cmake)
 
-add_library(lazyshard SHARED $<TARGET_OBJECTS:engine>)
+add_library(lazyshard SHARED)
 add_library(lazyshard::lazyshard ALIAS lazyshard)
-target_link_libraries(lazyshard PUBLIC lazyshard::torch)
+target_link_libraries(lazyshard PUBLIC lazyshard::torch PRIVATE engine)
 target_link_options(lazyshard PRIVATE -Wl,--no-undefined)
 target_include_directories(lazyshard INTERFACE
   "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/ops/include>" $<INSTALL_INTERFACE:include>)

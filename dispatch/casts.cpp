@@ -33,18 +33,25 @@ bool try_cast_lazily(const Call& call) {
   if (storage.shard().unit == nullptr || team.in_scope()) {
     return false;
   }
-  call.finish({make_lazy_tensor(c10::Storage(team.cast(storage, dtype.toScalarType())),
-                                dtype.toScalarType(), source.sizes(), source.strides())});
+  call.finish(
+      {make_lazy_tensor(c10::Storage(team.cast(storage, dtype.toScalarType(), /*follows=*/false)),
+                        dtype.toScalarType(), source.sizes(), source.strides())});
   return true;
 }
 
-std::vector<CastPin> resolve_casts(const Call& call, bool may_keep) {
+std::vector<Pin> resolve_casts(const Call& call, bool may_keep) {
   call.for_each_tensor([&](const TensorArgument& spec, const at::Tensor& tensor) {
+    const CastStorage* cast = CastStorage::of(tensor);
+    TORCH_CHECK(cast == nullptr || !cast->follows || !call.writes(spec), "lazyshard: on rank ",
+                cast->source().owner().job_rank(), ", ", call.rule.name, " would write to ",
+                cast->source().shard().name,
+                " inside a forward, which under mixed_precision sees only a cast of it. Make the "
+                "write outside forward, or pass the parameter in `ignore`.");
     if (may_keep || call.writes(spec)) {
       make_cast_plain(tensor);
     }
   });
-  std::vector<CastPin> pins;
+  std::vector<Pin> pins;
   call.for_each_tensor([&](const TensorArgument&, const at::Tensor& tensor) {
     if (CastStorage* cast = CastStorage::of(tensor)) {
       pins.emplace_back(*cast);

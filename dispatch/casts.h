@@ -11,6 +11,6 @@ bool try_cast_lazily(const Call& call);
 
 // Gives the lazy casts among the operands their data, for as long as the result lives. Those that
 // the op writes become plain for good, and all do if the op `may_keep` them.
-std::vector<CastPin> resolve_casts(const Call& call, bool may_keep);
+std::vector<Pin> resolve_casts(const Call& call, bool may_keep);
 
 }  // namespace lazyshard

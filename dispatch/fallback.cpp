@@ -5,6 +5,7 @@
 #include <ATen/ops/tensor.h>
 
 #include "csrc/device/no_dispatch_guard.h"
+#include "csrc/tensor/filling.h"
 #include "dispatch/casts.h"
 #include "dispatch/gathered.h"
 #include "dispatch/on_shards.h"
@@ -16,6 +17,7 @@ namespace {
 struct Census {
   int sharded = 0;
   bool casts = false;
+  bool unfilled = false;
   bool in_scope = false;
   bool writes = false;
   bool writes_whole_tensor = false;  // A written operand that is not elementwise.
@@ -27,6 +29,7 @@ Census take_census(const Call& call) {
     census.casts = census.casts || CastStorage::of(tensor) != nullptr;
     if (const ShardedStorage* storage = ShardedStorage::of(tensor)) {
       ++census.sharded;
+      census.unfilled = census.unfilled || storage->shard().unfilled;
       census.in_scope = census.in_scope || Team::of(*storage).in_scope();
       census.writes = census.writes || call.writes(spec);
       census.writes_whole_tensor =
@@ -92,7 +95,11 @@ void run_in_parts(const Call& call, const std::vector<int64_t>& together) {
   call.finish({outputs.begin(), outputs.end()});
 }
 
-// The items that `anchor` finds fit to run on shards, as far as they are of the first one's team.
+bool is_stored_with(const ShardedStorage& a, const ShardedStorage& b) {
+  return &a.owner() == &b.owner() && a.shard().offloaded == b.shard().offloaded;
+}
+
+// The items that `anchor` finds fit to run on shards, as far as they are stored with the first.
 template <typename Anchor>
 std::vector<int64_t> items_on_shards(const Call& call, std::vector<at::Tensor>& anchors,
                                      Anchor anchor) {
@@ -101,7 +108,7 @@ std::vector<int64_t> items_on_shards(const Call& call, std::vector<at::Tensor>& 
     at::Tensor found = anchor(call, item);
     const ShardedStorage* storage = ShardedStorage::of(found);
     if (storage != nullptr &&
-        (anchors.empty() || &storage->owner() == &ShardedStorage::of(anchors[0])->owner())) {
+        (anchors.empty() || is_stored_with(*storage, *ShardedStorage::of(anchors[0])))) {
       anchors.push_back(std::move(found));
       items.push_back(static_cast<int64_t>(item));
     }
@@ -156,7 +163,7 @@ void resize(const Call& call) {
     TORCH_CHECK(
         (self.storage_offset() + numel) * self.element_size() <= storage->shard().whole_bytes() ||
             numel == 0,
-        "lazyshard: rank ", Team::of(*storage).rank(), " cannot grow ", storage->shard().name,
+        "lazyshard: rank ", Team::of(*storage).job_rank(), " cannot grow ", storage->shard().name,
         " in place, since it is sharded. Assign a larger tensor to its .data instead.");
   }
   run_pinned(call);
@@ -184,12 +191,31 @@ void set_storage(const Call& call) {
   call.finish(std::move(stack));
 }
 
-}  // namespace
+// Gathered data is recorded on the streams that read it anyway, so this concerns the shard.
+void record_stream(const Call& call) {
+  const ShardedStorage* storage = ShardedStorage::of(call.argument(0).toTensor());
+  if (storage != nullptr && !storage->shard().offloaded) {
+    const auto held = Team::of(*storage).lock();
+    const NoDispatchGuard hidden;
+    storage->shard().now.data.record_stream(call.argument(1).toStream());
+  }
+  call.finish({});
+}
 
-void run_sharded(const Call& call) {
+// Refuses a read of what has never been filled, and returns what the op is about to fill.
+std::vector<at::Tensor> check_unfilled(const Call& call) {
+  std::vector<at::Tensor> filled;
+  call.for_each_tensor([&](const TensorArgument& spec, const at::Tensor& tensor) {
+    if (ShardedStorage::of(tensor) != nullptr) {
+      call.rule.overwrites&& call.writes(spec) ? filled.push_back(tensor) : check_filled(tensor);
+    }
+  });
+  return filled;
+}
+
+void run_by_kind(const Call& call, const Census& census) {
   const Rule& rule = call.rule;
-  const Census census = take_census(call);
-  std::vector<CastPin> casts;
+  std::vector<Pin> casts;
   if (census.casts && rule.kind != Kind::kView && rule.kind != Kind::kMetadata) {
     casts = resolve_casts(
         call, /*may_keep=*/rule.kind == Kind::kSet || rule.kind == Kind::kCommunication);
@@ -220,11 +246,29 @@ void run_sharded(const Call& call) {
   }
 }
 
+}  // namespace
+
+void run_sharded(const Call& call) {
+  const Census census = take_census(call);
+  const Kind kind = call.rule.kind;
+  if (kind == Kind::kRecordStream && (census.sharded > 0 || census.casts)) {
+    record_stream(call);
+  } else if (census.unfilled && kind != Kind::kView && kind != Kind::kMetadata &&
+             kind != Kind::kSet && kind != Kind::kResize) {
+    const std::vector<at::Tensor> filled = check_unfilled(call);
+    run_by_kind(call, census);
+    std::ranges::for_each(filled, note_filled);
+  } else {
+    run_by_kind(call, census);
+  }
+}
+
 void run_above_key(const Call& call) {
   resolve_casts(call, /*may_keep=*/true);
   if (take_census(call).sharded == 0) {
     call.run();
   } else {
+    check_unfilled(call);
     run_on_copies(call, Copy::kAll);
   }
 }

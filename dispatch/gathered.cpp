@@ -20,7 +20,8 @@ class Copies {
       const NoDispatchGuard hidden;
       entries_.push_back({&storage, needs_values
                                         ? Team::of(storage).copy_of(storage.shard())
-                                        : allocate_bytes(shard.whole_bytes(), shard.device)});
+                                        : allocate_elements(shard.layout.numel(), shard.dtype,
+                                                            shard.device, false)});
     }
     entries_[place->second].written |= written;
   }
@@ -51,7 +52,7 @@ class Copies {
     for (const auto& [plain, sharded] : pairs_) {
       const ShardedStorage& storage = *ShardedStorage::of(sharded);
       TORCH_CHECK(plain.sizes() == sharded.sizes() && same_geometry(plain, sharded),
-                  "lazyshard: ", rule.name, " on rank ", Team::of(storage).rank(),
+                  "lazyshard: ", rule.name, " on rank ", Team::of(storage).job_rank(),
                   " would reshape ", storage.shard().name, " from ", sharded.sizes(), " to ",
                   plain.sizes(), ". Assign the result to its .data instead.");
     }
@@ -59,11 +60,8 @@ class Copies {
       if (entry.written) {
         Team& team = Team::of(*entry.storage);
         const Shard& shard = entry.storage->shard();
-        team.write({&entry.storage, 1}, rule.name, [&] {
-          copy_bytes(span_of(shard.now.data).data,
-                     shard.part_of(span_of(entry.whole).data, team.rank(), shard.dtype),
-                     shard.device);
-        });
+        team.write({&entry.storage, 1}, rule.name,
+                   [&] { shard.now.data.copy_(part_of(entry.whole, shard.layout, team.rank())); });
       }
     }
   }

@@ -21,11 +21,6 @@ const at::Tensor* item_of(const c10::IValue& value, size_t item) {
                                                                               : nullptr;
 }
 
-bool lines_up(const at::Tensor& tensor, const at::Tensor& anchor) {
-  return is_whole_view(tensor) && same_geometry(tensor, anchor) &&
-         &ShardedStorage::of(tensor)->owner() == &ShardedStorage::of(anchor)->owner();
-}
-
 // What an operand that does not line up with the anchor contributes to this rank's elements.
 at::Tensor sliced_to(const at::Tensor& operand, const at::Tensor& anchor) {
   at::Tensor plain = ShardedStorage::of(operand) != nullptr ? plain_copy(operand) : operand;
@@ -51,6 +46,29 @@ void map_elementwise(const Rule& rule, Stack& stack, std::span<const at::Tensor>
   }
 }
 
+// Offloaded shards are on the host, so the op runs there, and its other operands come to it.
+void run_on_host(const Rule& rule, Stack& stack) {
+  std::vector<std::pair<at::Tensor, at::Tensor>> written;  // On the device and on the host.
+  for (const TensorArgument& spec : rule.tensors) {
+    stack[spec.index] = map_tensors(stack[spec.index], [&](const at::Tensor& tensor) {
+      if (!tensor.defined() || tensor.is_cpu()) {
+        return tensor;
+      }
+      return spec.written ? written.emplace_back(tensor, tensor.cpu()).second : tensor.cpu();
+    });
+  }
+  if (const std::optional<size_t> device = rule.find("device")) {
+    stack[*device] = c10::Device(at::kCPU);
+  }
+  if (const std::optional<size_t> non_blocking = rule.find("non_blocking")) {
+    stack[*non_blocking] = false;
+  }
+  rule.op.callBoxed(stack);
+  for (const auto& [tensor, host] : written) {
+    tensor.copy_(host);
+  }
+}
+
 void raise_flag_everywhere(Team& team, const Rule& rule, const at::Tensor& flag) {
   const auto held = team.lock();
   std::array value{flag.item<float>()};
@@ -70,7 +88,8 @@ bool keeps_placement(const Call& call, const at::Tensor& anchor) {
   const c10::IValue pinned = call.named("pin_memory");
   return (format.isNone() || format.toMemoryFormat() == at::MemoryFormat::Preserve ||
           anchor.is_contiguous(format.toMemoryFormat())) &&
-         (device.isNone() || device.toDevice() == anchor.device()) &&
+         (device.isNone() || device.toDevice() == anchor.device() ||
+          device.toDevice() == anchor.device().type()) &&
          (layout.isNone() || layout.toLayout() == at::kStrided) &&
          (pinned.isNone() || !pinned.toBool());
 }
@@ -157,7 +176,8 @@ void run_on_shards(const Call& call, std::span<const at::Tensor> anchors) {
       const ShardedStorage* storage = ShardedStorage::of(tensor);
       return storage != nullptr ? storage->shard().now.data : tensor;
     });
-    call.run_on(stack);
+    ShardedStorage::of(anchors.front())->shard().offloaded ? run_on_host(rule, stack)
+                                                           : call.run_on(stack);
   };
   if (targets.empty()) {
     run();

@@ -69,7 +69,6 @@ bool try_reduce_on_shards(const Call& call) {
     return false;
   }
 
-  const auto held = team.lock();
   const NoDispatchGuard hidden;
   std::vector<Shard*> shards;
   shards.reserve(inputs.size());
@@ -80,6 +79,7 @@ bool try_reduce_on_shards(const Call& call) {
   if (!team.in_scope()) {
     values = team.norms(shards, order.toScalar().toDouble());
   } else {
+    const auto held = team.lock();
     team.agree(rule.name, mix(shards.size(), shards[0]->id));
     values = rule.reduction == Reduction::kNorm
                  ? all_reduce_norms(team.channel(), shards, order.toScalar().toDouble())

@@ -168,7 +168,7 @@ class Registrar final {
     }
     if (reads_before_dispatch(*op)) {
       const auto run = [](const Call& call) {
-        const std::vector<CastPin> casts = resolve_casts(call, /*may_keep=*/false);
+        const std::vector<Pin> casts = resolve_casts(call, /*may_keep=*/false);
         run_pinned(call);
       };
       wrap(DispatchKey::AutogradCPU, run);

@@ -21,7 +21,6 @@ const Names kShapeOnly = {"rand_like",
                           "is_same_size",
                           "_has_same_storage_numel",
                           "_new_zeros_with_same_feature_meta",
-                          "record_stream",
                           "_assert_tensor_metadata",
                           "is_set_to"};
 const Names kUnmarkedPointwise = {"copy",
@@ -38,6 +37,7 @@ const Names kUnmarkedPointwise = {"copy",
 const Names kMismarkedPointwise = {"equal"};
 const Names kRandomFills = {"uniform_", "normal_",    "random_",    "exponential_",
                             "cauchy_",  "geometric_", "log_normal_"};
+const Names kFills = {"copy", "fill", "zero", "bernoulli"};
 const Names kNotElementwise = {"state_steps", "value"};
 const Names kEarlyReaders = {"aten::max_pool1d", "aten::quantile", "aten::nanquantile"};
 
@@ -118,6 +118,9 @@ Kind aten_kind(const c10::OperatorHandle& op, std::string_view name, bool has_ou
   if (name == "set_") {
     return Kind::kSet;
   }
+  if (name == "record_stream") {
+    return Kind::kRecordStream;
+  }
   if (name == "resize_" || name == "resize_as_") {
     return Kind::kResize;
   }
@@ -138,7 +141,7 @@ Kind aten_kind(const c10::OperatorHandle& op, std::string_view name, bool has_ou
 }  // namespace
 
 Rule::Rule(const c10::OperatorHandle& op)
-    : name(lasting(op.schema().name())), schema(&op.schema()) {
+    : op(op), name(lasting(op.schema().name())), schema(&op.schema()) {
   const std::string_view space = name.substr(0, name.find("::"));
   const std::string_view base = name.substr(space.size() + 2);
   const auto& arguments = schema->arguments();
@@ -149,6 +152,7 @@ Rule::Rule(const c10::OperatorHandle& op)
     per_item = base.starts_with("_foreach_") ||
                (kind == Kind::kPointwise && list_depth_of_tensors(arguments[0].type()) == 1);
     ignores_input = listed(kRandomFills, base) || listed(kFilledLike, base);
+    overwrites = has_out || listed(kRandomFills, base) || listed(kFills, stem_of(base));
     overflow_flag = base.starts_with("_amp_foreach") ? find("found_inf") : std::nullopt;
     writes_only_if = updates_statistics(base) ? find("training") : std::nullopt;
     const auto* known =

@@ -25,6 +25,7 @@ enum class Kind {
   kConcatenation,
   kSet,
   kResize,
+  kRecordStream,
   kCommunication,  // Keeps using its operands after it returns.
   kOther,
 };
@@ -44,6 +45,7 @@ struct Rule {
 
   std::optional<size_t> find(std::string_view argument) const;
 
+  c10::OperatorHandle op;
   std::string_view name;  // Lasts as long as the process.
   const c10::FunctionSchema* schema;
   Kind kind = Kind::kOther;
@@ -52,6 +54,7 @@ struct Rule {
   bool is_aten = false;
   bool per_item = false;       // Item i of each list depends only on item i of the others.
   bool ignores_input = false;  // A fill, or a *_like: the old values of `self` do not matter.
+  bool overwrites = false;     // The old values of what it writes do not matter.
   std::optional<size_t> writes_only_if;  // A flag without which nothing is written.
   std::optional<size_t> overflow_flag;   // A plain tensor that any rank may raise for all.
 };

@@ -1,15 +1,31 @@
 """Sharded data parallelism for PyTorch that needs no change to the model or the training loop."""
 
+import importlib as _importlib
+from types import ModuleType as _ModuleType
+
+from lazyshard._averaging import PeriodicModelAverager
+from lazyshard._backward import no_sync
+from lazyshard._checkpoint import load, save
+from lazyshard._early_steps import step_in_backward
+from lazyshard._inputs import to_device
 from lazyshard._model import shard, unshard
 from lazyshard._native import cmake_prefix_path, library_path
+from lazyshard._placement import ChunkShardingSpec, RemoteDevice, ShardMetadata
+from lazyshard._precision import MixedPrecision
 from lazyshard._scopes import collective, gathered
 from lazyshard._single_tensors import shard_tensor
-from lazyshard._stats import Stats, stats
+from lazyshard._stats import Stats, stats, summary
+from lazyshard._summon import summon_full_params
 from lazyshard._tensor import ShardedTensor, full_tensor, is_sharded, local_shard
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "ChunkShardingSpec",
+    "MixedPrecision",
+    "PeriodicModelAverager",
+    "RemoteDevice",
+    "ShardMetadata",
     "ShardedTensor",
     "Stats",
     "cmake_prefix_path",
@@ -18,12 +34,26 @@ __all__ = [
     "gathered",
     "is_sharded",
     "library_path",
+    "load",
     "local_shard",
+    "no_sync",
+    "save",
     "shard",
     "shard_tensor",
     "stats",
+    "step_in_backward",
+    "summary",
+    "summon_full_params",
+    "to_device",
     "unshard",
 ]
 
-for _public in (ShardedTensor, Stats):
-    _public.__module__ = __name__
+for _name in __all__:  # So that pickles hold public names.
+    if isinstance(globals()[_name], type):
+        globals()[_name].__module__ = __name__
+
+
+def __getattr__(name: str) -> _ModuleType:
+    if name in ("hf", "lightning"):
+        return _importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,5 +1,6 @@
-"""Turns the `group` argument into the name by which the native library knows it."""
+"""Turns the `group` argument into the grid of ranks that the native library works on."""
 
+import dataclasses
 import os
 
 import torch
@@ -10,26 +11,72 @@ from lazyshard import _torch_internals
 
 Group = dist.ProcessGroup | DeviceMesh | None
 
-_WORLD_OF_ONE = ""
+Line = tuple[str, list[int]]  # A process group's name, and the job's numbers for its ranks.
 
 
-def resolve(group: Group, device: torch.device) -> str:
+@dataclasses.dataclass(frozen=True)
+class Grid:
+    """The ranks of a row split each tensor among them, and the rows are copies of one another."""
+
+    rows: list[list[int]]
+    row: Line  # This rank's. It names the groups and does not keep them alive.
+    column: Line
+
+    def place_of(self, rank: int) -> int | None:
+        """Where `rank` stands in its row."""
+        return next((row.index(rank) for row in self.rows if rank in row), None)
+
+    @property
+    def lines(self) -> tuple[str, list[int], str, list[int]]:
+        """As the native library takes it."""
+        return *self.row, *self.column
+
+
+def _line(group: dist.ProcessGroup | None) -> Line:
+    if group is None:
+        return "", [job_rank()]
+    return _torch_internals.group_name(group), dist.get_process_group_ranks(group)
+
+
+def job_rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def resolve(group: Group, device: torch.device) -> Grid:
     if group is None:
         if not dist.is_initialized():
             if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
-                return _WORLD_OF_ONE
-            dist.init_process_group(dist.get_default_backend_for_device(device))
+                return Grid([[0]], _line(None), _line(None))
+            backend = dist.get_default_backend_for_device(device)
+            # Checkpoints and object collectives want the CPU served too.
+            dist.init_process_group(
+                backend if device.type == "cpu" else f"cpu:gloo,{device.type}:{backend}"
+            )
         group = dist.group.WORLD
     if isinstance(group, DeviceMesh):
-        if group.ndim != 1:
+        if group.ndim > 2:
             raise ValueError(
-                f"lazyshard: group is a {group.ndim}-D DeviceMesh. "
-                "Pass a 1-D mesh, a ProcessGroup or None."
+                f"lazyshard: group is a {group.ndim}-D DeviceMesh. Pass a 1-D mesh, a 2-D one "
+                "(replicate by shard), a ProcessGroup or None."
             )
+        if group.ndim == 2:
+            row, column = _line(group.get_group(1)), _line(group.get_group(0))
+            # A process group may order its ranks otherwise than the mesh does.
+            rows = group.mesh.tolist()
+            own = next(ranks for ranks in rows if job_rank() in ranks)
+            return Grid([[ranks[own.index(r)] for r in row[1]] for ranks in rows], row, column)
         group = group.get_group()
     if not isinstance(group, dist.ProcessGroup):
         raise TypeError(
-            "lazyshard: group must be a ProcessGroup that includes this rank, a 1-D DeviceMesh or "
+            "lazyshard: group must be a ProcessGroup that includes this rank, a DeviceMesh or "
             f"None, not {group!r}."
         )
-    return _torch_internals.group_name(group)
+    return Grid([_line(group)[1]], _line(group), _line(None))
+
+
+def as_one_column(group: Group, grid: Grid) -> Grid:
+    """The same ranks, each with a whole copy."""
+    column = grid.row
+    if isinstance(group, DeviceMesh) and group.ndim == 2:
+        column = _line(_torch_internals.flattened(group).get_group())
+    return Grid([[rank] for rank in column[1]], _line(None), column)

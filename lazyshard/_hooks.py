@@ -1,23 +1,49 @@
 """What lazyshard changes in torch, once, when something is first sharded."""
 
+import atexit
 import functools
 import multiprocessing.util
 import os
+import signal
 import sys
+import threading
 
 from lazyshard import (
     _backward,
+    _data_ptr,
+    _early_steps,
     _native,
     _optimizers,
     _pointer_users,
+    _rivals,
     _tensor_methods,
     _torch_internals,
 )
+from lazyshard._checkpoint import protocol
 from lazyshard._tensor import ShardedTensor, full_tensor, is_lazy
+
+
+def _check_interrupt(signalled: bool) -> None:
+    """Merely running it lets the main thread handle signals. But an accelerator's backward waits
+    on another thread, while the main one cannot.
+    """
+    helps_main = (
+        _backward.is_in_round() and threading.current_thread() is not threading.main_thread()
+    )
+    if signalled and helps_main and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        raise KeyboardInterrupt
 
 
 @functools.cache
 def _hook_torch() -> None:
+    _native.provide("_step_parameters", _early_steps.step)
+    _native.provide("_check_interrupt", _check_interrupt)
+    _native.call("_watch_for_interrupts", True)
+    atexit.register(_native.call, "_watch_for_interrupts", False)
+    protocol.install()
+    _data_ptr.install()
+    _pointer_users.install()
+    _torch_internals.before_data_parallel(_rivals.check_not_sharded)
     _tensor_methods.install()
     _torch_internals.treat_as_plain(ShardedTensor)
     _torch_internals.let_fake_mode_accept(ShardedTensor)

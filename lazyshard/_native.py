@@ -3,6 +3,7 @@
 import importlib.metadata
 import re
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -61,6 +62,14 @@ def call(name: str, *args: Any) -> Any:
     """Calls `torch.ops.lazyshard.<name>`, unseen by any mode."""
     with _torch_internals.Unobserved():
         return getattr(torch.ops.lazyshard, name).default(*args)
+
+
+_kernels = torch.library.Library("lazyshard", "IMPL")
+
+
+def provide(name: str, kernel: Callable[..., None]) -> None:
+    """Gives the native library a function to call back."""
+    _kernels.impl(name, kernel, "CompositeImplicitAutograd")
 
 
 call("_register_kernels")  # Claims the dispatch key, or says who has.

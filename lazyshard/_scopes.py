@@ -33,6 +33,25 @@ def collective() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def scope_over(tensors: list[torch.Tensor]) -> Iterator[None]:
+    """A collective scope among the ranks that share the sharded ones of `tensors`."""
+    _native.call("_enter_load", tensors)
+    with closing_with("leave_collective"):
+        yield
+
+
+@contextlib.contextmanager
+def overwriting(sharded: list[torch.Tensor]) -> Iterator[None]:
+    """A collective write, in which the body sets each rank's own elements."""
+    with scope_over(sharded):
+        for tensor in sharded:
+            _native.call("_overwrite_locally", tensor)
+        yield
+        for device in {tensor.device for tensor in sharded if not tensor.is_cpu}:
+            torch.accelerator.current_stream(device).synchronize()  # Peers read on other streams.
+
+
+@contextlib.contextmanager
 def gathered(*modules_or_tensors: nn.Module | torch.Tensor) -> Iterator[None]:
     """Keeps sharded tensors whole on this rank, for code that reads raw pointers.
 

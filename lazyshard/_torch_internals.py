@@ -1,14 +1,20 @@
 """Every use of a private torch name. A new torch release should need changes here alone."""
 
 import functools
-from collections.abc import Callable, Iterator
-from typing import Any
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
 import torch.optim.optimizer as _optimizer
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from lazyshard._imports import when_imported
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 no_torch_function = torch._C._disabled_torch_function_impl
 PARAMETER_MARK = "_is_param"  # Makes a tensor subclass pass for an nn.Parameter.
@@ -49,9 +55,71 @@ def group_name(group: torch.distributed.ProcessGroup) -> str:
     return str(group.group_name)
 
 
-def own_members(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
-    """A module's own parameters and children. `named_parameters` is too slow for every step."""
-    return module._parameters, module._modules
+def flattened(mesh: DeviceMesh) -> DeviceMesh:
+    """Collective. A 1-D mesh of the same ranks."""
+    return mesh._flatten(None if mesh.mesh_dim_names else "lazyshard")
+
+
+def is_remote_device(value: object) -> bool:
+    return isinstance(value, torch.distributed._remote_device)
+
+
+def rank_of_worker(name: str) -> int | None:
+    from torch.distributed import rpc
+
+    if not (rpc.is_available() and rpc._is_current_rpc_agent_set()):
+        return None
+    workers = rpc._get_current_rpc_agent().get_worker_infos()
+    return next((worker.id for worker in workers if worker.name == name), None)
+
+
+def is_tracing() -> bool:
+    """Whether ops are being recorded or faked, not only run."""
+    if torch.compiler.is_compiling():
+        return True
+    keys = torch._C._TorchDispatchModeKey
+    modes = (torch._C._get_dispatch_mode(key) for key in (keys.PROXY, keys.FAKE))
+    return any(mode is not None for mode in modes) or torch._C._are_functorch_transforms_active()
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def set_version(tensor: torch.Tensor, version: int) -> None:
+    if not tensor.is_inference():
+        torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def view_id(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """Equal for tensors that show the same memory in the same way."""
+    return storage_id(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def walk(root: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """`named_modules`, with a dot after each name. That is too slow for every step."""
+    visited = set()
+    todo = [("", root)]
+    while todo:
+        prefix, module = todo.pop()
+        if id(module) not in visited:
+            visited.add(id(module))
+            yield prefix, module
+            for name, child in reversed(module._modules.items()):
+                if child is not None:
+                    todo.append((f"{prefix}{name}.", child))
 
 
 def new_pins(tensors: list[torch.Tensor]) -> Any:
@@ -93,35 +161,39 @@ def wrap_backward(around: Callable[[Callable[[], Any], Any], Any]) -> None:
 def wrap_step_bodies(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
     """Replaces the body of every optimizer's `step`, inside its hooks, with `wrap(body)`.
 
-    torch wraps each class's `step` in a function that runs the hooks, and schedulers keep their
-    own references to that. So a hook swaps the body inside it, just before it is called.
+    torch wraps each class's `step` in a function that runs the hooks, when the first instance is
+    made. Where it has already, schedulers may hold that function, so the body is swapped inside it.
     """
-    seen: set[type] = set()
+    add_hooks = torch.optim.Optimizer.profile_hook_step
+    runner_code = add_hooks(lambda: None).__code__
+    torch.optim.Optimizer.profile_hook_step = staticmethod(lambda body: add_hooks(wrap(body)))  # type: ignore[method-assign,assignment]
 
-    def hook_runners(cls: type) -> Iterator[Any]:
-        for base in cls.__mro__:
-            step = vars(base).get("step")
-            while step is not None:
-                code = getattr(step, "__code__", None)
-                if (
-                    code
-                    and code.co_filename == _optimizer.__file__
-                    and "profile_name" in code.co_varnames
-                ):
-                    yield step
-                step = getattr(step, "__wrapped__", None)
+    runners, todo = set(), [torch.optim.Optimizer]
+    while todo:
+        step = vars(cls := todo.pop()).get("step")
+        todo += cls.__subclasses__()
+        while step is not None:
+            if getattr(step, "__code__", None) is runner_code:
+                runners.add(step)
+            step = getattr(step, "__wrapped__", None)
+    for runner in runners:
+        cell = runner.__closure__[runner_code.co_freevars.index("func")]
+        cell.cell_contents = wrap(cell.cell_contents)
 
-    def swap_body(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        if torch.compiler.is_compiling() or type(optimizer) in seen:
-            return
-        seen.add(type(optimizer))
-        for runner in hook_runners(type(optimizer)):
-            if vars(runner).get("_lazyshard_runner") is not runner:
-                runner._lazyshard_runner = runner
-                cell = runner.__closure__[runner.__code__.co_freevars.index("func")]
-                cell.cell_contents = wrap(cell.cell_contents)
 
-    _optimizer.register_optimizer_step_pre_hook(swap_body)
+def uncompiled(function: F, recursive: bool = True) -> F:
+    """`torch.compiler.disable`, which would import the compiler at once."""
+    return torch._disable_dynamo(function, recursive)  # type: ignore[return-value]
+
+
+def never_compile_alone(function: Callable[..., Any]) -> None:
+    """The compiler may still trace into it from a caller, and compile what it calls."""
+    frames = torch._C._dynamo.eval_frame
+    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+    frames.set_code_exec_strategy(function.__code__, strategy)
+
+
+compiler_is_watching = torch._C._dynamo.eval_frame.get_eval_frame_callback
 
 
 def wrap_inductor_graphs(around: Callable[[Callable[..., Any], list[Any], set[int]], Any]) -> None:
@@ -154,6 +226,105 @@ def convert_before_staging(convert: Callable[[torch.Tensor], torch.Tensor]) -> N
         module.StateDictStager._offload_tensor = convert_then_stage
 
     when_imported("torch.distributed.checkpoint._state_dict_stager", adapt)
+
+
+def before_dcp_saves(convert: Callable[[dict[str, Any], list[int], bool], dict[str, Any]]) -> None:
+    """Passes what DCP saves through `convert(state, the ranks taking part, is async)`."""
+
+    def adapt(module: Any) -> None:
+        collect = module._stateful_to_state_dict
+
+        def collect_then_convert(state: Any) -> Any:
+            caller = sys._getframe(1)  # `save` or `async_save`, which programs import by name.
+            group = caller.f_locals.get("process_group")
+            ranks = [dist.get_rank() if dist.is_initialized() else 0]
+            if dist.is_initialized() and not caller.f_locals.get("no_dist"):
+                ranks = dist.get_process_group_ranks(group or dist.group.WORLD)
+            return convert(collect(state), ranks, caller.f_code.co_name == "async_save")
+
+        module._stateful_to_state_dict = collect_then_convert
+
+    when_imported("torch.distributed.checkpoint.state_dict_saver", adapt)
+
+
+def around_dcp_loads(scope: Callable[[dict[str, Any]], AbstractContextManager[None]]) -> None:
+    def adapt(module: Any) -> None:
+        load = module._load_state_dict
+
+        def load_in_scope(state_dict: Any, *args: Any, **kwargs: Any) -> None:
+            with scope(state_dict):
+                load(state_dict, *args, **kwargs)
+
+        module._load_state_dict = load_in_scope
+
+    when_imported("torch.distributed.checkpoint.state_dict_loader", adapt)
+
+
+def around_dummy_steps(scope: Callable[[list[torch.Tensor]], AbstractContextManager[None]]) -> None:
+    """`get_state_dict` makes a fresh optimizer's state by stepping it with zero gradients."""
+
+    def adapt(module: Any) -> None:
+        initialize = module._init_optim_state
+
+        def initialize_in_scope(optimizer: torch.optim.Optimizer) -> None:
+            parameters = [p for group in optimizer.param_groups for p in group["params"]]
+            steps = not optimizer.state and all(p.grad is None for p in parameters)
+            with scope(parameters if steps else []):
+                initialize(optimizer)
+
+        module._init_optim_state = initialize_in_scope
+
+    when_imported("torch.distributed.checkpoint.state_dict", adapt)
+
+
+def stored_extents(metadata: Any) -> Iterator[tuple[str, str, int]]:
+    """For each item of a DCP checkpoint: its key, its file, and where in the file it ends."""
+    for index, place in metadata.storage_data.items():
+        yield index.fqn, place.relative_path, place.offset + place.length
+
+
+def rename_stored_files(metadata: Any, rename: Callable[[str], str]) -> None:
+    for place in metadata.storage_data.values():
+        place.relative_path = rename(place.relative_path)
+
+
+def keys_to_ignore_on_load(model: nn.Module) -> Iterable[str]:
+    """Of a Hugging Face model, as patterns."""
+    return getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
+
+
+def before_data_parallel(check: Callable[[str, Iterable[tuple[str, torch.Tensor]]], None]) -> None:
+    """Calls `check(its name, the parameters that it would manage)` when DDP or FSDP starts."""
+
+    def guard(cls: Any, name: str, managed: Callable[..., Any]) -> None:
+        initialize = cls.__init__
+
+        @functools.wraps(initialize)
+        def check_then_initialize(self: Any, *args: Any, **kwargs: Any) -> None:
+            check(name, managed(*args, **kwargs))
+            initialize(self, *args, **kwargs)
+
+        cls.__init__ = check_then_initialize
+
+    def of_wrapper(module: nn.Module, *_: Any, **__: Any) -> Any:
+        ignored = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+        return ((name, p) for name, p in module.named_parameters() if name not in ignored)
+
+    def of_group(params: Any, modules: Any, *_: Any, **__: Any) -> Any:
+        managed = set(map(id, params))
+        return ((name, p) for m in modules for name, p in m.named_parameters() if id(p) in managed)
+
+    guard(nn.parallel.DistributedDataParallel, "DistributedDataParallel", of_wrapper)
+    when_imported(
+        "torch.distributed.fsdp.fully_sharded_data_parallel",
+        lambda module: guard(
+            module.FullyShardedDataParallel, "FullyShardedDataParallel", of_wrapper
+        ),
+    )
+    when_imported(
+        "torch.distributed.fsdp._fully_shard._fsdp_param_group",
+        lambda module: guard(module.FSDPParamGroup, "fully_shard", of_group),
+    )
 
 
 def after_new_ops(notify: Callable[[], None]) -> None:

@@ -8,7 +8,7 @@ import uuid as _uuid
 
 import torch as _torch
 
-from lazyshard.hf import _common
+from lazyshard import _pointer_users, _trainers
 
 try:
     import lightning.pytorch as _pl
@@ -47,7 +47,7 @@ class Strategy(_pl.strategies.DDPStrategy):
     """
 
     def __init__(self, **shard_options: _t.Any) -> None:
-        self._shard_options = _common.checked_options(shard_options)
+        self._shard_options = _trainers.checked_options(shard_options)
         timeout = shard_options.get("timeout")
         super().__init__(**({} if timeout is None else {"timeout": timeout}))
 
@@ -59,7 +59,7 @@ class Strategy(_pl.strategies.DDPStrategy):
 
     def model_to_device(self) -> None:
         assert self.model is not None
-        _common.ensure_sharded(self.model, self.root_device, self._shard_options)
+        _trainers.ensure_sharded(self.model, self.root_device, self._shard_options)
         _update_properties(self.model, device=self.root_device)
 
     def setup(self, trainer: _pl.Trainer) -> None:
@@ -96,14 +96,14 @@ class Strategy(_pl.strategies.DDPStrategy):
         if on_disk and checkpoint.get("optimizer_states"):
             names = [f"{token}-{index}" for index in range(len(self.optimizers))]
             for name, optimizer in zip(names, self.optimizers):
-                _common.save_optimizer(root / name, optimizer)
+                _trainers.save_optimizer(root / name, optimizer)
             checkpoint = {
                 key: item for key, item in checkpoint.items() if key != "optimizer_states"
             }
             checkpoint[_FOLDERS] = [f"{root.name}/{name}" for name in names]
         if not self.is_global_zero:
             return
-        super().save_checkpoint(_common.on_host(checkpoint), filepath, storage_options)
+        super().save_checkpoint(_pointer_users.on_host(checkpoint), filepath, storage_options)
         if on_disk:
             for stale in [f for f in root.iterdir() if f.name not in names] if names else [root]:
                 _shutil.rmtree(stale, ignore_errors=True)
@@ -133,6 +133,6 @@ class Strategy(_pl.strategies.DDPStrategy):
     def load_optimizer_state_dict(self, checkpoint: _t.Mapping[str, _t.Any]) -> None:
         for optimizer, saved in zip(self.optimizers, checkpoint["optimizer_states"]):
             if isinstance(saved, _pathlib.Path):
-                _common.load_optimizer(saved, optimizer)
+                _trainers.load_optimizer(saved, optimizer)
             else:
-                _common.load_optimizer_state(optimizer, saved)
+                _trainers.load_optimizer_state(optimizer, saved)

@@ -53,7 +53,7 @@ void run_then_close(const std::function<void()>& body, void (*close)(bool)) {
 
 }  // namespace
 
-ShardResult shard_named(Manifest manifest, const Group& group, const Options& options,
+ShardResult shard_named(Manifest manifest, const Groups& groups, const Options& options,
                         std::optional<int64_t> model) {
   TORCH_CHECK_VALUE(options.max_gathered_bytes.value_or(1) > 0,
                     "lazyshard: max_gathered_bytes must be positive, not ",
@@ -68,11 +68,11 @@ ShardResult shard_named(Manifest manifest, const Group& group, const Options& op
     }
   }
   register_kernels();
-  const c10::Device device =
-      manifest.parameters.empty() ? at::kCPU : manifest.parameters.front().tensor.device();
-  const std::shared_ptr<Team> team = team_for(group, device);
-  if (options.timeout) {
-    team->channel().set_timeout(*options.timeout);
+  const std::shared_ptr<Team> team = team_for(groups, manifest.target_device());
+  for (Channel* channel : team->mesh().channels()) {
+    if (options.timeout) {
+      channel->set_timeout(*options.timeout);
+    }
   }
   return shard_model(*team, std::move(manifest), model);
 }
@@ -94,7 +94,7 @@ Group gloo_group(const c10::intrusive_ptr<c10d::Store>& store, int rank, int siz
 void shard(torch::nn::Module& module, const Group& group, const Options& options) {
   const ShardResult result =
       shard_named({distinct(module.named_parameters()), {}, distinct(module.named_buffers())},
-                  group, options, std::nullopt);
+                  {group}, options, std::nullopt);
   if (!result.fallback.empty()) {
     LOG(INFO) << "lazyshard: using the c10d transport, since " << result.fallback;
   }
@@ -106,7 +106,7 @@ void unshard(torch::nn::Module& module) {
 
 at::Tensor shard_tensor(const at::Tensor& tensor, const Group& group) {
   register_kernels();
-  return shard_alone(*team_for(group, tensor.device()), tensor);
+  return shard_alone(*team_for({group}, tensor.device()), tensor);
 }
 
 bool is_sharded(const at::Tensor& tensor) { return ShardedStorage::of(tensor) != nullptr; }
@@ -116,7 +116,7 @@ at::Tensor local_shard(const at::Tensor& tensor) {
   TORCH_CHECK_VALUE(is_whole_view(tensor),
                     "lazyshard: local_shard takes a whole sharded tensor, not a partial view of ",
                     storage.shard().name, ".");
-  return local_elements(storage);
+  return local_elements(tensor, /*watched=*/true);
 }
 
 at::Tensor full_tensor(const at::Tensor& tensor) {
@@ -124,7 +124,7 @@ at::Tensor full_tensor(const at::Tensor& tensor) {
 }
 
 void backward(const at::Tensor& loss, const at::Tensor& gradient, bool retain_graph) {
-  begin_backward(loss);
+  begin_backward({loss});
   run_then_close([&] { loss.backward(gradient, retain_graph); }, end_backward);
 }
 
@@ -138,7 +138,7 @@ void step(torch::optim::Optimizer& optimizer) {
   for (const auto& group : optimizer.param_groups()) {
     parameters.insert(parameters.end(), group.params().begin(), group.params().end());
   }
-  enter_scope("optimizer.step()", parameters);
+  enter_step(parameters);
   run_then_close([&] { optimizer.step(); }, leave_scope);
 }
 

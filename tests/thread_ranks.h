@@ -19,7 +19,7 @@ inline void on_thread_ranks(int size, const std::function<void(Team&)>& body) {
   for (int rank = 0; rank < size; ++rank) {
     ranks.emplace_back([&, rank] {
       const GroupPtr group = make_gloo_group(store, rank, size);
-      const auto team = std::make_shared<Team>(group, at::kCPU);
+      const auto team = std::make_shared<Team>(Groups{group}, at::kCPU);
       team->channel().set_timeout(std::chrono::seconds(20));
       try {
         body(*team);

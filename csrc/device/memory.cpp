@@ -1,9 +1,14 @@
 #include "csrc/device/memory.h"
 
+#include <ATen/ScalarOps.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
+#include <ATen/ops/mul.h>
+#include <c10/util/env.h>
 
 #include <cstring>
+
+#include "csrc/device/no_dispatch_guard.h"
 
 namespace lazyshard {
 
@@ -16,8 +21,28 @@ at::Tensor allocate_bytes(int64_t size, c10::Device device) {
   return at::empty({size}, at::TensorOptions(device).dtype(at::kByte));
 }
 
+at::Tensor allocate_pinned(int64_t size) {
+  return at::empty({size}, at::TensorOptions(at::kByte).pinned_memory(true));
+}
+
+at::Tensor allocate_elements(int64_t count, c10::ScalarType dtype, c10::Device device,
+                             bool offloaded) {
+  const at::TensorOptions options(dtype);
+  return at::empty({count}, offloaded ? options.pinned_memory(true) : options.device(device));
+}
+
+bool poisons_buffers() {
+  static const bool poisons = c10::utils::has_env("LAZYSHARD_POISON");
+  return poisons;
+}
+
+void poison(const at::Tensor& buffer) {
+  const NoDispatchGuard hidden;
+  buffer.view(at::kByte).fill_(UINT8_MAX);
+}
+
 at::Tensor alias(Span span, c10::ScalarType dtype, const at::Tensor& owner) {
-  const int64_t count = span.size / static_cast<int64_t>(c10::elementSize(dtype));
+  const int64_t count = span.size / size_of(dtype);
   return at::for_blob(span.data, {count})
       .deleter([owner](void*) {})
       .options(owner.options().dtype(dtype))
@@ -42,6 +67,12 @@ void copy_bytes(std::byte* to, Span from, c10::Device device) {
   bytes_at(to).copy_(bytes_at(from.data));
 }
 
+void scale_into(at::Tensor to, const at::Tensor& from, double factor) {
+  const at::Tensor number = at::native::wrapped_scalar_tensor(factor);
+  // A product is rounded to its operand's dtype, so a narrower one is widened first.
+  at::mul_out(to, from.element_size() < to.element_size() ? to.copy_(from) : from, number);
+}
+
 at::Tensor BufferPool::take(int64_t size) {
   const std::lock_guard lock(mutex_);
   at::Tensor* best_fit = nullptr;
@@ -50,7 +81,7 @@ at::Tensor BufferPool::take(int64_t size) {
     if (buffer.use_count() > 1) {
       continue;
     }
-    if (buffer.numel() < size) {
+    if (!buffer.defined() || buffer.numel() < size) {
       too_small = &buffer;
     } else if (best_fit == nullptr || buffer.numel() < best_fit->numel()) {
       best_fit = &buffer;
@@ -60,7 +91,8 @@ at::Tensor BufferPool::take(int64_t size) {
     return *best_fit;
   }
   at::Tensor& slot = too_small != nullptr ? *too_small : buffers_.emplace_back();
-  return slot = allocate_bytes(size, at::kCPU);
+  slot.reset();
+  return slot = allocate_(size);
 }
 
 }  // namespace lazyshard

@@ -3,6 +3,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstddef>
+#include <functional>
 #include <mutex>
 #include <vector>
 
@@ -19,7 +20,21 @@ constexpr int64_t round_up(int64_t value, int64_t step) { return (value + step -
 // The memory of a dense tensor. It does not count as a mutable access.
 Span span_of(const at::Tensor& tensor);
 
+inline int64_t size_of(c10::ScalarType dtype) {
+  return static_cast<int64_t>(c10::elementSize(dtype));
+}
+
 at::Tensor allocate_bytes(int64_t size, c10::Device device);
+// Host memory that the accelerator can copy to and from while the host goes on.
+at::Tensor allocate_pinned(int64_t size);
+// A flat tensor for `device`: there, or pinned on the host if it is `offloaded`.
+at::Tensor allocate_elements(int64_t count, c10::ScalarType dtype, c10::Device device,
+                             bool offloaded);
+
+// With LAZYSHARD_POISON set, as in the tests, fills a buffer that is being given up with NaNs, so
+// that a stale read cannot go unnoticed.
+bool poisons_buffers();
+void poison(const at::Tensor& buffer);
 
 // A flat tensor over `span`, with a storage of its own that keeps `owner` alive.
 at::Tensor alias(Span span, c10::ScalarType dtype, const at::Tensor& owner);
@@ -27,12 +42,22 @@ at::Tensor alias(Span span, c10::ScalarType dtype, const at::Tensor& owner);
 // Copies `from` to the start of `to`, on the current stream of `device`.
 void copy_bytes(std::byte* to, Span from, c10::Device device);
 
-// Host scratch memory. A buffer is free again once every handle to it is gone.
+// to = from * factor, with no temporary, whatever the two dtypes.
+void scale_into(at::Tensor to, const at::Tensor& from, double factor);
+
+using Allocate = std::function<at::Tensor(int64_t size)>;
+
+// Scratch memory, by default the host's. A buffer is free again once every handle to it is gone.
 class BufferPool {
  public:
+  explicit BufferPool(Allocate allocate =
+                          [](int64_t size) { return allocate_bytes(size, at::kCPU); })
+      : allocate_(std::move(allocate)) {}
+
   at::Tensor take(int64_t size);
 
  private:
+  Allocate allocate_;
   std::mutex mutex_;
   std::vector<at::Tensor> buffers_;
 };

@@ -1,18 +1,15 @@
 #include "csrc/device/streams.h"
 
-#include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <algorithm>
+#include <map>
 
+#include "csrc/device/memory.h"
 #include "csrc/device/no_dispatch_guard.h"
 
 namespace lazyshard {
 namespace {
-
-c10::Stream current_stream(c10::Device device) {
-  return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
-}
 
 void wait_for_stream(c10::Stream waiter, c10::Stream other) {
   c10::Event event(other.device_type());
@@ -20,10 +17,47 @@ void wait_for_stream(c10::Stream waiter, c10::Stream other) {
   event.block(waiter);
 }
 
+// Pools hand their streams out in turn, so asking again would in time return a busy one.
+c10::Stream side_stream(Side side, c10::Device device) {
+  static std::mutex mutex;
+  static auto* streams =
+      new std::map<std::tuple<Side, c10::DeviceType, c10::DeviceIndex>, c10::Stream>();
+  const std::lock_guard lock(mutex);
+  const std::tuple key{side, device.type(), device.index()};
+  if (!streams->contains(key)) {
+    streams->emplace(key, c10::impl::VirtualGuardImpl(device.type())
+                              .getStreamFromGlobalPool(device, /*isHighPriority=*/true));
+  }
+  return streams->at(key);
+}
+
 }  // namespace
 
+std::optional<c10::Stream> current_stream(c10::Device device) {
+  if (device.is_cpu()) {
+    return std::nullopt;
+  }
+  return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
+}
+
+StreamPoint mark_stream(c10::Device device) {
+  if (device.is_cpu()) {
+    return nullptr;
+  }
+  auto event = std::make_shared<c10::Event>(device.type());
+  event->record(*current_stream(device));
+  return event;
+}
+
+void record_current_stream(const at::Tensor& tensor) {
+  if (tensor.defined() && !tensor.is_cpu()) {
+    const NoDispatchGuard hidden;
+    tensor.record_stream(*current_stream(tensor.device()));
+  }
+}
+
 void StreamUses::note_current_stream(c10::Device device) {
-  const c10::Stream stream = current_stream(device);
+  const c10::Stream stream = *current_stream(device);
   if (std::find(streams_.begin(), streams_.end(), stream) != streams_.end()) {
     return;
   }
@@ -33,25 +67,30 @@ void StreamUses::note_current_stream(c10::Device device) {
   streams_.push_back(stream);
 }
 
-void StreamUses::retire(const at::Tensor& buffer) {
+void StreamUses::overtake(c10::Device device) {
+  note(device);
   for (const c10::Stream stream : streams_) {
-    const c10::Stream current = current_stream(stream.device());
-    if (stream != current) {
-      const NoDispatchGuard hidden;
+    if (const c10::Stream current = *current_stream(device); stream != current) {
       wait_for_stream(current, stream);
-      buffer.record_stream(stream);
     }
   }
-  streams_.clear();
 }
 
-StreamPoint mark_stream(c10::Device device) {
-  if (device.is_cpu()) {
-    return nullptr;
+void StreamUses::record(const at::Tensor& buffer) const {
+  for (const c10::Stream stream : streams_) {
+    const NoDispatchGuard hidden;
+    buffer.record_stream(stream);
   }
-  auto event = std::make_shared<c10::Event>(device.type());
-  event->record(current_stream(device));
-  return event;
+}
+
+OnSideStream::OnSideStream(Side side, c10::Device device, const StreamPoint& after) {
+  if (!device.is_cpu()) {
+    const c10::Stream stream = side_stream(side, device);
+    guard_.reset_stream(stream);
+    if (after) {
+      after->block(stream);
+    }
+  }
 }
 
 at::Tensor compute_to_host(c10::Device device, const StreamPoint& point,
@@ -59,11 +98,12 @@ at::Tensor compute_to_host(c10::Device device, const StreamPoint& point,
   if (device.is_cpu()) {
     return compute();
   }
-  const c10::Stream side = c10::impl::VirtualGuardImpl(device.type())
-                               .getStreamFromGlobalPool(device, /*isHighPriority=*/true);
-  const c10::StreamGuard on_side(side);
-  point->block(side);
-  return compute().cpu();
+  const OnSideStream on_side(Side::kService, device, point);
+  const at::Tensor result = compute();
+  return allocate_pinned(static_cast<int64_t>(result.nbytes()))
+      .view(result.scalar_type())
+      .view(result.sizes())
+      .copy_(result);
 }
 
 }  // namespace lazyshard

@@ -2,32 +2,47 @@
 
 #include <ATen/core/Tensor.h>
 #include <c10/core/Event.h>
+#include <c10/core/StreamGuard.h>
 #include <c10/util/FunctionRef.h>
 #include <c10/util/SmallVector.h>
 
 #include <memory>
 
 // Note [Stream lifetime]
-// A gather is ordered after the stream that starts it, and whoever waits for it orders its own
-// stream behind it. Any other stream that reads the buffer first waits for that one, and is
-// remembered. Eviction makes the evicting stream wait for all of them, so the bytes can be reused
-// at once; a buffer that goes back to the allocator is recorded on them too. On the CPU none of
-// this does anything.
+// A transfer is ordered after the stream that starts it, and counts as complete only once the host
+// has seen it end. What it filled is then safe on any stream, and its scratch memory is free.
+//
+// Buffers change streams in two other ways. A gathered buffer remembers the streams that read it:
+// a stream that overwrites it first waits for them, and one that frees it records them with the
+// allocator. A dense gradient is recorded on the side stream that packs it, and dropped at once.
+// On the CPU none of this does anything.
 
 namespace lazyshard {
 
-// The streams that have used one gathered buffer.
+// A point in a device's current stream; null on the CPU.
+using StreamPoint = std::shared_ptr<c10::Event>;
+StreamPoint mark_stream(c10::Device device);
+
+// Nothing on the CPU.
+std::optional<c10::Stream> current_stream(c10::Device device);
+
+// Keeps the allocator from reusing `tensor`'s memory until the current stream is done with it.
+void record_current_stream(const at::Tensor& tensor);
+
+// The streams that have used one buffer.
 class StreamUses {
  public:
-  // Call before each use. The first use is the one that filled the buffer.
+  // Call before each use. A stream that is new here waits for the first.
   void note(c10::Device device) {
     if (!device.is_cpu()) {
       note_current_stream(device);
     }
   }
 
-  // Call before `buffer` is overwritten or freed.
-  void retire(const at::Tensor& buffer);
+  // Makes the current stream wait for the others, so that it may overwrite the buffer.
+  void overtake(c10::Device device);
+  // Call before `buffer` goes back to the allocator.
+  void record(const at::Tensor& buffer) const;
 
  private:
   void note_current_stream(c10::Device device);
@@ -35,12 +50,20 @@ class StreamUses {
   c10::SmallVector<c10::Stream, 2> streams_;
 };
 
-// A point in a device's current stream; null on the CPU.
-using StreamPoint = std::shared_ptr<c10::Event>;
-StreamPoint mark_stream(c10::Device device);
+// Each job has a stream of its own, so that none queues behind another that waits for training.
+enum class Side { kGather, kUpload, kPack, kUnpack, kService };
 
-// Runs `compute` on a side stream once `point` is reached, and brings its result to the host.
-// The training streams may be blocked behind a collective, so this never waits for them.
+// Makes a side stream current, from the moment `after` is reached.
+class OnSideStream {
+ public:
+  OnSideStream(Side side, c10::Device device, const StreamPoint& after);
+
+ private:
+  c10::OptionalStreamGuard guard_;
+};
+
+// Runs `compute` on a side stream once `point` is reached, and brings its result to pinned host
+// memory. The training streams may be blocked behind a collective, so this never waits for them.
 at::Tensor compute_to_host(c10::Device device, const StreamPoint& point,
                            c10::function_ref<at::Tensor()> compute);
 

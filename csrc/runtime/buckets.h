@@ -2,8 +2,7 @@
 
 #include <deque>
 
-#include "csrc/transport/channel.h"
-#include "csrc/transport/collectives.h"
+#include "csrc/runtime/team.h"
 
 namespace lazyshard {
 
@@ -11,18 +10,20 @@ namespace lazyshard {
 struct Gradient {
   const Shard* parameter = nullptr;
   Collectives* collectives = nullptr;
-  at::Tensor dense;      // What has arrived and is not yet being reduced, flat.
+  at::Tensor dense;      // What has arrived and is not yet being reduced, flat and in shard order.
   at::Tensor out;        // This rank's shard.
   bool awaited = false;  // This rank expects it, and it has not arrived.
   bool started = false;  // Part of it is being reduced, so anything more is late.
   bool accumulate = false;
+  bool adds_to_earlier = false;  // `out` holds an earlier backward's gradient.
+  std::function<void()> then;    // Runs once it and all before it are averaged, unless it is last.
 };
 
 // Reduces gradients in a fixed order, a bucket at a time, as they arrive. A large gradient spans
 // several buckets, which bounds the scratch memory. Every rank must list the same gradients.
 class Buckets {
  public:
-  Buckets(Channel& channel, std::span<Gradient* const> gradients);
+  Buckets(Team& team, std::span<Gradient* const> gradients);
 
   // Starts the buckets that are ready. It gives a slow peer only so long, since that peer may be
   // waiting for this rank elsewhere, as in a SyncBatchNorm.
@@ -31,20 +32,36 @@ class Buckets {
   // Starts the rest, with zeros for what never came, and waits for all.
   void finish();
 
+  // After an error, perhaps a lack of memory: from now on this rank only keeps the others company.
+  void give_up() { given_up_ = true; }
+
  private:
   struct Range {
     Gradient* gradient;
     int64_t begin;
     int64_t length;
   };
+  struct Flight {
+    TransferPtr transfer;
+    const std::vector<Range>* bucket;
+  };
+  enum class Patience { kLimited, kUnlimited };
 
-  void start_next();
+  bool land(size_t reducing, size_t averaging, Patience patience);
+  bool wait_for(const Flight& flight, Patience patience);
+  bool start_next(Patience patience);
+  TransferPtr reduce(const std::vector<Range>& bucket);
+  TransferPtr average_among_replicas(const std::vector<Range>& bucket);
 
+  Team& team_;
   Channel& channel_;
   std::vector<std::vector<Range>> buckets_;
   size_t next_ = 0;
-  std::deque<TransferPtr> in_flight_;
+  std::deque<Flight> reducing_;   // Along this rank's row,
+  std::deque<Flight> averaging_;  // then down its column.
+  std::function<void()> due_;
   int waited_ticks_ = 0;
+  bool given_up_ = false;
 };
 
 }  // namespace lazyshard

@@ -3,6 +3,8 @@
 #include <c10/util/ScopeExit.h>
 
 #include "csrc/device/no_dispatch_guard.h"
+#include "csrc/runtime/activity.h"
+#include "csrc/tensor/geometry.h"
 
 namespace lazyshard {
 namespace {
@@ -31,75 +33,90 @@ void Gatherer::note_use(Shard& shard) {
 
 // In a scope the owners write in place, so there only a versioned request is safe.
 bool Gatherer::is_mapped(const Shard& shard) const {
-  return phase_ != Phase::kScope && shard.unit != nullptr && shard.unit->mapping.defined() &&
+  return !in_scope() && shard.unit != nullptr && shard.unit->mapping.defined() &&
          shard.is_settled();
 }
 
 // A member that an op is reading cannot be replaced with another dtype.
 bool Gatherer::fits_window(const Shard& shard, c10::ScalarType dtype) const {
   const Unit* unit = shard.unit;
-  return phase_ != Phase::kScope && unit != nullptr &&
+  if (in_scope() || unit == nullptr) {
+    return false;
+  }
+  const c10::ScalarType room = unit->member(shard).room;
+  return (room == shard.dtype || room == dtype) &&
          (unit->pins == 0 || !unit->is_current(shard) || unit->holds(shard, dtype));
 }
 
-void Gatherer::pin(ShardedStorage& storage, bool writable) {
-  Shard& shard = storage.shard();
+Gatherer::Source Gatherer::in_mapping(const Shard& shard) const {
+  return {shard.unit->place_of(shard, shard.unit->mapping), shard.dtype};
+}
+
+Gatherer::Source Gatherer::fetch(Shard& shard) {
+  const at::Tensor buffer = allocate_bytes(shard.whole_bytes(), shard.device);
+  ++shard.counters->gathers;
+  count_received(shard, shard.dtype);
+  const UnplannedLane::Target target{&shard, 0, shard.dtype};
+  const Activity waiting("gather", shard.name, &shard.counters->gather_wait_ns);
+  const TransferPtr transfer = unplanned_.fetch({&target, 1}, buffer);
+  lock_.while_waiting([&] { channel_.await(*transfer, kReading); });
+  return {span_of(buffer).data, shard.dtype, nullptr, buffer};
+}
+
+Gatherer::Source Gatherer::find(Shard& shard, c10::ScalarType dtype) {
+  Unit* unit = shard.unit;
+  if (is_mapped(shard)) {
+    count_mapped(*unit);
+    return in_mapping(shard);
+  }
+  if (fits_window(shard, dtype) && pin_unit(*unit, shard, dtype)) {
+    unit->window->streams().note(shard.device);
+    return {unit->place_of(shard, unit->buffer), unit->dtypes[shard.seat], unit};
+  }
+  return fetch(shard);
+}
+
+at::Tensor Gatherer::copy_from(const Source& source, const Shard& shard, c10::ScalarType dtype) {
+  const Unit* unit = shard.unit;
+  const at::Tensor found =
+      source.own.defined()
+          ? source.own.view(source.dtype)
+          : alias({source.data, shard.layout.numel() * size_of(source.dtype)}, source.dtype,
+                  source.unit != nullptr ? unit->buffer : unit->mapping);
+  const at::Tensor ordered = to_memory_order(found, shard.layout);
+  return ordered.to(dtype, /*non_blocking=*/false,
+                    /*copy=*/!source.own.defined() && same_storage(ordered, found));
+}
+
+void Gatherer::pin(LazyStorage& storage, Shard& shard, c10::ScalarType dtype, bool writable) {
   LazyStorage::Pinned& pinned = storage.pinned;
   const NoDispatchGuard hidden;
   note_use(shard);
-  shard.read_in_full = true;
-  shard.wanted_as = shard.dtype;
-  if (pinned.count > 0) {
-    // It is attached already.
-  } else if (!writable && is_mapped(shard)) {
-    count_mapped(*shard.unit);
-    storage.attach(shard.unit->place_of(shard, shard.unit->mapping));
-  } else if (!writable && fits_window(shard, shard.dtype)) {
-    pin_unit(*shard.unit, shard, shard.dtype);
-    pinned.unit = shard.unit;
-    storage.attach(shard.unit->place_of(shard, shard.unit->buffer));
-  } else {
-    pinned.copy = copy_of(shard);
-    shard.counters->add_gathered(shard.whole_bytes());
-    storage.attach(span_of(pinned.copy).data);
-  }
-  ++pinned.count;
-  (pinned.unit != nullptr ? pinned.unit->streams : pinned.streams).note(shard.device);
-}
-
-void Gatherer::pin(CastStorage& cast) {
-  Shard& shard = cast.source().shard();
-  LazyStorage::Pinned& pinned = cast.pinned;
-  const NoDispatchGuard hidden;
-  note_use(shard);
-  shard.wanted_as = shard.read_in_full ? shard.dtype : cast.dtype;
-  const auto cast_from = [&](std::byte* whole, const at::Tensor& memory) {
-    pinned.copy = alias({whole, shard.whole_bytes()}, shard.dtype, memory).to(cast.dtype);
-    shard.counters->add_gathered(static_cast<int64_t>(cast.nbytes()));
-    cast.attach(span_of(pinned.copy).data);
-  };
-  Unit* unit = shard.unit;
-  if (pinned.count > 0) {
-    // It is attached already.
-  } else if (is_mapped(shard)) {
-    count_mapped(*unit);
-    cast_from(unit->place_of(shard, unit->mapping), unit->mapping);
-  } else if (!fits_window(shard, cast.dtype)) {
-    const at::Tensor whole = copy_of(shard);
-    cast_from(span_of(whole).data, whole);
-  } else {
-    pin_unit(*unit, shard, cast.dtype);
-    if (unit->dtypes[shard.seat] == cast.dtype) {
-      pinned.unit = unit;
-      cast.attach(unit->place_of(shard, unit->buffer));
+  shard.read_in_full = shard.read_in_full || dtype == shard.dtype;
+  shard.wanted_as = shard.read_in_full ? shard.dtype : dtype;
+  if (pinned.count == 0 && !storage.is_plain()) {
+    Source source = find(shard, dtype);
+    const auto done = c10::make_scope_exit([&] {
+      if (source.unit != nullptr) {
+        unpin_unit(*source.unit);
+      }
+    });
+    if (pinned.count > 0) {
+      // Another thread attached it while this one waited.
+    } else if (writable || source.own.defined() || source.dtype != dtype ||
+               shard.layout.reorders()) {
+      pinned.copy = copy_from(source, shard, dtype);
+      shard.counters->add_gathered(static_cast<int64_t>(storage.nbytes()));
+      storage.attach(span_of(pinned.copy).data);
     } else {
-      const auto done = c10::make_scope_exit([&] { unpin_unit(*unit); });
-      unit->streams.note(shard.device);
-      cast_from(unit->place_of(shard, unit->buffer), unit->buffer);
+      pinned.unit = std::exchange(source.unit, nullptr);
+      storage.attach(source.data);
     }
   }
+  if (pinned.unit != nullptr || pinned.copy.defined()) {
+    (pinned.unit != nullptr ? pinned.unit->window->streams() : pinned.streams).note(shard.device);
+  }
   ++pinned.count;
-  (pinned.unit != nullptr ? pinned.unit->streams : pinned.streams).note(shard.device);
 }
 
 void Gatherer::unpin(LazyStorage& storage, Shard& shard) {
@@ -113,36 +130,30 @@ void Gatherer::unpin(LazyStorage& storage, Shard& shard) {
   if (pinned.unit != nullptr) {
     unpin_unit(*std::exchange(pinned.unit, nullptr));
   } else if (pinned.copy.defined()) {
-    pinned.streams.retire(pinned.copy);
-    pinned.copy.reset();
+    if (poisons_buffers()) {
+      pinned.streams.overtake(shard.device);
+      poison(pinned.copy);
+    }
+    std::exchange(pinned.streams, {}).record(std::exchange(pinned.copy, {}));
     shard.counters->add_gathered(-static_cast<int64_t>(storage.nbytes()));
   }
 }
 
 void Gatherer::refresh(ShardedStorage& storage) {
   if (storage.pinned.copy.defined()) {
-    fetch_into(storage.shard(), storage.pinned.copy);
+    storage.pinned.streams.overtake(storage.device());
+    storage.pinned.copy.copy_(copy_of(storage.shard()));
   }
 }
 
 at::Tensor Gatherer::copy_of(Shard& shard) {
-  at::Tensor buffer = allocate_bytes(shard.whole_bytes(), shard.device);
-  if (is_mapped(shard)) {
-    ++shard.counters->gathers;
-    ++shard.counters->planned_gathers;
-    copy_bytes(span_of(buffer).data,
-               {shard.unit->place_of(shard, shard.unit->mapping), shard.whole_bytes()}, at::kCPU);
-  } else {
-    fetch_into(shard, buffer);
+  notice_edits(shard);
+  if (!is_mapped(shard)) {
+    return copy_from(fetch(shard), shard, shard.dtype);
   }
-  return buffer;
-}
-
-void Gatherer::fetch_into(Shard& shard, const at::Tensor& buffer) {
   ++shard.counters->gathers;
-  count_received(shard, shard.dtype);
-  const UnplannedLane::Target target{&shard, 0, shard.dtype};
-  channel_.await(*unplanned_.fetch({&target, 1}, buffer), kReading);
+  ++shard.counters->planned_gathers;
+  return copy_from(in_mapping(shard), shard, shard.dtype);
 }
 
 void Gatherer::notice_edits(Shard& shard) {
@@ -176,28 +187,40 @@ void Gatherer::count_received(const Shard& shard, c10::ScalarType dtype) {
                                     static_cast<int64_t>(c10::elementSize(dtype));
 }
 
-void Gatherer::pin_unit(Unit& unit, const Shard& shard, c10::ScalarType dtype) {
+// Returns the step of the plan that this is, if any.
+std::optional<size_t> Gatherer::move_to(Unit& unit) {
+  if (current_ != nullptr && current_->window == unit.window) {
+    current_->successor[static_cast<size_t>(phase_)] = &unit;
+  }
+  current_ = &unit;
+  if (unit.mapping.defined()) {
+    return std::nullopt;
+  }
+  trace_.record(unit);
+  const std::optional<size_t> step = plan().find(unit, cursor_);
+  cursor_ = step ? *step + 1 : cursor_;
+  return step;
+}
+
+// False if, while this thread waited, another came to read the shard in another dtype.
+bool Gatherer::pin_unit(Unit& unit, Shard& shard, c10::ScalarType dtype) {
   const bool moved = current_ != &unit;
   const bool planned = !unit.mapping.defined();
-  std::optional<size_t> step;
-  if (moved) {
-    if (current_ != nullptr && current_->window == unit.window) {
-      current_->successor[static_cast<size_t>(phase_)] = &unit;
-    }
-    current_ = &unit;
-    if (planned) {
-      trace_.record(unit);
-      step = plan().find(unit, cursor_);
-      cursor_ = step ? *step + 1 : cursor_;
-    }
-  }
+  const bool prefetched = unit.unused;
+  const std::optional<size_t> step = moved ? move_to(unit) : std::nullopt;
   unit.last_use = ++clock_;
   // A planned gather may bring another dtype than this reader needs, and then a request follows.
-  for (int slot = step ? plan().steps()[*step].slot : -1; !unit.holds(shard, dtype); slot = -1) {
-    await_arrival(unit);
-    make_room(unit);
+  for (int slot = step ? plan().steps()[*step].slot : -1; !unit.holds(shard, dtype);) {
+    if (!fits_window(shard, dtype)) {
+      return false;
+    }
+    if (Unit* in_the_way = unit.arriving ? &unit : make_room(unit)) {
+      await_arrival(*in_the_way);
+      continue;
+    }
+    shard.wanted_as = shard.read_in_full ? shard.dtype : dtype;
     unit.versions[shard.seat] = -1;
-    start_gather(unit, slot);
+    start_gather(unit, std::exchange(slot, -1));
   }
   ++unit.pins;
   try {
@@ -209,32 +232,36 @@ void Gatherer::pin_unit(Unit& unit, const Shard& shard, c10::ScalarType dtype) {
     }
     await_arrival(unit);
   } catch (...) {
-    --unit.pins;
+    unpin_unit(unit);
     throw;
   }
   if (std::exchange(unit.unused, false) && planned) {
+    unit.counters->prefetched_gathers += prefetched ? 1 : 0;
     trace_.record_gather();
   }
+  return true;
 }
 
 void Gatherer::unpin_unit(Unit& unit) {
-  if (--unit.pins == 0 && unit.place < 0) {
+  if (--unit.pins == 0 && unit.place < 0 && !unit.arriving) {
     unit.window->evict(unit);
   }
 }
 
-void Gatherer::make_room(Unit& unit) {
+// Gives `unit` a buffer, or returns a unit that has to arrive first.
+Unit* Gatherer::make_room(Unit& unit) {
   Window& window = *unit.window;
   if (unit.buffer.defined() ||
       window.admit(unit, [](const Unit& other) { return !other.arriving; })) {
-    return;
+    return nullptr;
   }
   for (Unit* other : window.residents()) {
-    await_arrival(*other);
+    if (other->arriving) {
+      return other;
+    }
   }
-  if (!window.admit(unit, [](const Unit&) { return true; })) {
-    window.admit_outside(unit);
-  }
+  window.admit_outside(unit);
+  return nullptr;
 }
 
 // False if there is no room.
@@ -271,13 +298,14 @@ void Gatherer::start_gather(Unit& unit, int slot) {
   for (const Parcel::Member& member : unit.parcel.members) {
     Shard& shard = *member.shard;
     if (unit.seats(shard) && !unit.is_current(shard) && !is_mapped(shard)) {
-      targets.push_back({&shard, member.whole_offset, shard.wanted_as});
+      targets.push_back({&shard, member.whole_offset, member.wanted()});
     }
   }
   if (targets.empty()) {
     return;
   }
-  unit.streams.retire(unit.buffer);
+  const Activity gathering("gather", unit.name);
+  unit.window->streams().overtake(unit.parcel.device());
   if (slot >= 0 && unit.pins == 0 && is_settled(unit)) {
     unit.arriving = planned_.claim(slot, unit.buffer);
   }
@@ -304,24 +332,30 @@ void Gatherer::start_gather(Unit& unit, int slot) {
 }
 
 void Gatherer::await_arrival(Unit& unit) {
-  if (!unit.arriving) {
-    return;
+  while (const std::shared_ptr<Transfer> transfer = unit.arriving) {
+    lock_.while_waiting([&, slot = unit.slot] {
+      const Activity waiting("wait", unit.name, &unit.counters->gather_wait_ns);
+      const std::lock_guard one_at_a_time(unit.polling);
+      slot >= 0 ? planned_.await(*transfer, slot) : channel_.await(*transfer, kReading);
+    });
+    if (unit.arriving == transfer) {
+      unit.arriving.reset();
+      std::erase(arriving_, &unit);
+    }
   }
-  if (unit.slot >= 0) {
-    planned_.await(*unit.arriving, unit.slot);
-  } else {
-    channel_.await(*unit.arriving, kReading);
+}
+
+void Gatherer::finish_arrivals() {
+  while (!arriving_.empty()) {
+    await_arrival(*arriving_.front());
   }
-  unit.arriving.reset();
-  std::erase(arriving_, &unit);
 }
 
 std::optional<uint64_t> Gatherer::end_stretch() {
-  while (!arriving_.empty()) {
-    Unit& unit = *arriving_.front();
-    await_arrival(unit);
-    unit.unused = false;
+  for (Unit* unit : arriving_) {
+    unit->unused = false;
   }
+  finish_arrivals();
   if (mapped_ != nullptr) {
     mapped_->counters->add_gathered(-mapped_->parcel.bytes);
   }

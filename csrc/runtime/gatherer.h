@@ -1,8 +1,9 @@
 #pragma once
 
 #include "csrc/runtime/plan.h"
+#include "csrc/runtime/team_lock.h"
 #include "csrc/runtime/window.h"
-#include "csrc/tensor/cast_storage.h"
+#include "csrc/tensor/sharded_storage.h"
 #include "csrc/transport/release_vote.h"
 #include "csrc/transport/unplanned_lane.h"
 
@@ -11,22 +12,27 @@ namespace lazyshard {
 // Decides what is gathered when, and on which lane. The Team's lock guards it.
 class Gatherer {
  public:
-  Gatherer(Channel& channel, PlannedLane& planned, UnplannedLane& unplanned, ReleaseVote& vote)
-      : channel_(channel), planned_(planned), unplanned_(unplanned), vote_(vote) {}
+  Gatherer(TeamLock& lock, Channel& channel, PlannedLane& planned, UnplannedLane& unplanned,
+           ReleaseVote& vote)
+      : lock_(lock), channel_(channel), planned_(planned), unplanned_(unplanned), vote_(vote) {}
 
-  // Gives `storage` its data until the matching unpin. A `writable` pin is a private copy.
-  void pin(ShardedStorage& storage, bool writable);
-  void pin(CastStorage& cast);
-  // `shard` is the storage's own, or for a cast its source's.
+  // Gives `storage` the elements of `shard`, as `dtype`, until the matching unpin. A `writable` pin
+  // is a private copy.
+  void pin(LazyStorage& storage, Shard& shard, c10::ScalarType dtype, bool writable);
   void unpin(LazyStorage& storage, Shard& shard);
   // Brings a pinned copy up to date after a write.
   void refresh(ShardedStorage& storage);
 
-  // The whole tensor in a new flat buffer.
+  // The whole tensor in a new flat buffer, in memory order.
   at::Tensor copy_of(Shard& shard);
 
   // Forgets what was cached of a shard that the user has edited through local_shard.
   void notice_edits(Shard& shard);
+
+  // Waits for every gather that this rank has started.
+  void finish_arrivals();
+  // While paused, reads are as in a scope, and the plan keeps its place.
+  void set_paused(bool paused) { paused_ = paused; }
 
   // A fence calls these in order. The trace is the hash of what this rank used, if anything.
   std::optional<uint64_t> end_stretch();
@@ -37,21 +43,35 @@ class Gatherer {
   Phase phase() const { return phase_; }
 
  private:
+  // Where a whole tensor is, in shard order.
+  struct Source {
+    std::byte* data;
+    c10::ScalarType dtype;
+    Unit* unit = nullptr;  // Pinned, if it is in the window.
+    at::Tensor own{};      // Defined if it is in a buffer of its own.
+  };
+
   void note_use(Shard& shard);
+  bool in_scope() const { return phase_ == Phase::kScope || paused_; }
+  Source find(Shard& shard, c10::ScalarType dtype);
+  Source in_mapping(const Shard& shard) const;
+  Source fetch(Shard& shard);
+  at::Tensor copy_from(const Source& source, const Shard& shard, c10::ScalarType dtype);
   bool is_mapped(const Shard& shard) const;
   bool fits_window(const Shard& shard, c10::ScalarType dtype) const;
-  void pin_unit(Unit& unit, const Shard& shard, c10::ScalarType dtype);
+  std::optional<size_t> move_to(Unit& unit);
+  bool pin_unit(Unit& unit, Shard& shard, c10::ScalarType dtype);
   void unpin_unit(Unit& unit);
   void prefetch_planned();
   bool try_prefetch(Unit& unit, int slot, std::span<const Unit* const> needed_sooner);
-  void make_room(Unit& unit);
+  Unit* make_room(Unit& unit);
   void start_gather(Unit& unit, int slot);
   void await_arrival(Unit& unit);
-  void fetch_into(Shard& shard, const at::Tensor& buffer);
   void count_mapped(Unit& unit);
   void count_received(const Shard& shard, c10::ScalarType dtype);
   Plan& plan() { return plans_[follows_backward_ ? 3 : static_cast<size_t>(phase_)]; }
 
+  TeamLock& lock_;
   Channel& channel_;
   PlannedLane& planned_;
   UnplannedLane& unplanned_;
@@ -61,6 +81,7 @@ class Gatherer {
   // By phase; a scope's stays empty. A forward straight after a backward, as when accumulating,
   // finds its first units still in the window, so it has a plan of its own.
   std::array<Plan, 4> plans_;
+  bool paused_ = false;
   bool follows_backward_ = false;
   Plan trace_;
   size_t cursor_ = 0;

@@ -31,7 +31,8 @@ void StrayBackwardCheck::operator()(const at::Tensor& tensor) {
     Team::of(*storage).channel().check();  // A team that has failed holds no rounds.
   }
   const bool is_traced = tensor.grad().key_set().has(c10::DispatchKey::Python);
-  TORCH_CHECK(storage == nullptr || is_traced, "lazyshard: the gradient of ", storage->shard().name,
+  TORCH_CHECK(storage == nullptr || is_traced || storage->shard().unsynced,
+              "lazyshard: the gradient of ", storage->shard().name,
               " came from a backward that lazyshard did not see, so it is not averaged. Call "
               "lazyshard::backward(loss) in C++, or torch.ops.lazyshard.backward(loss) if only the "
               "native library is loaded.");

@@ -89,4 +89,19 @@ std::vector<size_t> partition(std::span<const Weight> weights,
   return ends;
 }
 
+std::string name_of_unit(std::span<const Weight> weights) {
+  const auto shortened = [](std::string_view name) {
+    const std::string_view block = block_of(name, 1);
+    return std::string(
+        block.empty() ? name : block.substr(0, block.size() - (block.ends_with('.') ? 1 : 0)));
+  };
+  const std::string& first = weights.front().name;
+  const std::string& last = weights.back().name;
+  if (shortened(first) != shortened(last)) {
+    return shortened(first) + " to " + shortened(last);
+  }
+  const auto common = std::ranges::mismatch(first, last).in1 - first.begin();
+  return first.substr(0, first.rfind('.', common));
+}
+
 }  // namespace lazyshard

@@ -19,4 +19,7 @@ struct Weight {
 // prefetched beside it.
 std::vector<size_t> partition(std::span<const Weight> weights, std::optional<int64_t> window_bytes);
 
+// The module that a unit's parameters share, such as "layers.3", or else its first and last.
+std::string name_of_unit(std::span<const Weight> weights);
+
 }  // namespace lazyshard

@@ -4,43 +4,30 @@
 
 namespace lazyshard {
 
-// Keeps a storage gathered for as long as it lives.
+// Keeps a sharded storage or a lazy cast gathered for as long as it lives. A `writable` one is a
+// private copy.
 class Pin {
  public:
   explicit Pin(ShardedStorage& storage, bool writable = false)
-      : storage_(c10::intrusive_ptr<ShardedStorage>::reclaim_copy(&storage)) {
-    Team::of(storage).pin(storage, writable);
-  }
+      : Pin(storage, storage, storage.shard().dtype, writable) {}
+  explicit Pin(CastStorage& cast, bool writable = false)
+      : Pin(cast, cast.source(), cast.dtype, writable) {}
   Pin(Pin&&) noexcept = default;
   Pin& operator=(Pin&&) = delete;
   ~Pin() {
     if (storage_) {
-      Team::of(*storage_).unpin(*storage_, storage_->shard());
+      Team::of(*source_).unpin(*storage_, source_->shard());
     }
   }
 
  private:
-  c10::intrusive_ptr<ShardedStorage> storage_;
-};
-
-// The same for a lazy cast.
-class CastPin {
- public:
-  explicit CastPin(CastStorage& cast)
-      : cast_(c10::intrusive_ptr<CastStorage>::reclaim_copy(&cast)),
-        source_(c10::intrusive_ptr<ShardedStorage>::reclaim_copy(&cast.source())) {
-    Team::of(*source_).pin(cast);
-  }
-  CastPin(CastPin&&) noexcept = default;
-  CastPin& operator=(CastPin&&) = delete;
-  ~CastPin() {
-    if (cast_) {
-      Team::of(*source_).unpin(*cast_, source_->shard());
-    }
+  Pin(LazyStorage& storage, ShardedStorage& source, c10::ScalarType dtype, bool writable)
+      : storage_(c10::intrusive_ptr<LazyStorage>::reclaim_copy(&storage)),
+        source_(c10::intrusive_ptr<ShardedStorage>::reclaim_copy(&source)) {
+    Team::of(source).pin(storage, source.shard(), dtype, writable);
   }
 
- private:
-  c10::intrusive_ptr<CastStorage> cast_;
+  c10::intrusive_ptr<LazyStorage> storage_;
   c10::intrusive_ptr<ShardedStorage> source_;
 };
 

@@ -36,7 +36,7 @@ uint64_t Plan::hash() const {
   for (const Step& step : steps_) {
     hash = mix(mix(hash, step.unit->id), step.slot);
     for (size_t seat = 0; step.slot >= 0 && seat < step.unit->parcel.members.size(); ++seat) {
-      hash = mix(hash, static_cast<uint64_t>(step.unit->parcel.members[seat].shard->wanted_as));
+      hash = mix(hash, static_cast<uint64_t>(step.unit->parcel.members[seat].wanted()));
     }
   }
   return hash;
@@ -48,7 +48,7 @@ void Plan::fix_dtypes() const {
     if (step.slot >= 0) {
       dtypes.clear();
       for (const Parcel::Member& member : step.unit->parcel.members) {
-        dtypes.push_back(member.shard->wanted_as);
+        dtypes.push_back(member.wanted());
       }
       step.unit->parcel.send_as(dtypes);
     }

@@ -4,8 +4,6 @@
 #include <ATen/ops/zeros.h>
 
 #include "csrc/device/no_dispatch_guard.h"
-#include "csrc/transport/agreement.h"
-#include "csrc/transport/meeting.h"
 
 namespace lazyshard {
 namespace {
@@ -40,12 +38,11 @@ void average_replicas(Team& team) {
                  {tensor.defined(), !tensor.defined(), grad.defined() && !grad.is_sparse(),
                   grad.defined() && grad.is_sparse()});
   }
-  if (replicas.empty() || team.size() == 1) {
+  if (replicas.empty() || team.mesh().size() == 1) {
     return;
   }
   flags =
-      meet(team.channel(), team.ledger(), "the averaging of whole parameters", 0, {0, {}, flags})
-          .flags;
+      team.mesh().meet(team.ledger(), "the averaging of whole parameters", 0, {0, {}, flags}).flags;
 
   std::vector<int32_t> alive;
   for (int32_t index = 0; index < std::ssize(replicas); ++index) {
@@ -55,9 +52,8 @@ void average_replicas(Team& team) {
     }
     if (!any(kReplicaMissing) && (any(kDenseGrad) || any(kSparseGrad))) {
       const at::Tensor& parameter = replicas[index];
-      const at::Tensor sum =
-          all_reduce_sum(team.channel(), contribution(parameter, !any(kDenseGrad)));
-      const at::Tensor mean = sum.div(team.size()).to(parameter.device());
+      const at::Tensor sum = team.mesh().sum(contribution(parameter, !any(kDenseGrad)));
+      const at::Tensor mean = sum.div(team.mesh().size()).to(parameter.device());
       if (parameter.grad().defined() && parameter.grad().layout() == mean.layout()) {
         parameter.grad().copy_(mean);
       } else {

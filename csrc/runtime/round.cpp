@@ -1,20 +1,17 @@
 #include "csrc/runtime/round.h"
 
-#include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/variable.h>
 
 #include <numeric>
-#include <unordered_set>
 
 #include "csrc/device/no_dispatch_guard.h"
 #include "csrc/runtime/pins.h"
 #include "csrc/runtime/replicas.h"
 #include "csrc/runtime/tensors.h"
 #include "csrc/tensor/geometry.h"
-#include "csrc/transport/agreement.h"
 #include "csrc/transport/norms.h"
 
 namespace lazyshard {
@@ -24,8 +21,21 @@ namespace autograd = torch::autograd;
 
 constexpr std::string_view kBackward = "backward()";
 
+// Each early step costs a fence, and at most this share of the gradients waits for one.
+constexpr int64_t kMostEarlySteps = 16;
+
 // What each rank says of each leaf at the two fences.
-enum Opening { kAlive, kMissing, kExpected, kKeepsGrad, kLacksGrad, kOpeningFlags };
+enum Opening {
+  kAlive,
+  kMissing,
+  kExpected,
+  kKeepsGrad,
+  kLacksGrad,
+  kLocal,
+  kSynced,
+  kStepsLast,
+  kOpeningFlags
+};
 enum Closing { kArrived, kLate, kClosingFlags };
 
 std::unordered_set<const autograd::Node*> reachable_nodes(c10::ArrayRef<at::Tensor> roots) {
@@ -51,10 +61,10 @@ std::unordered_set<const autograd::Node*> reachable_nodes(c10::ArrayRef<at::Tens
 
 at::Tensor flat_gradient(const at::Tensor& grad, const at::Tensor& parameter) {
   make_cast_plain(grad);
-  if (ShardedStorage::of(grad) != nullptr) {
-    return flatten_like(plain_copy(grad), parameter);
-  }
-  return flatten_like(grad.layout() == at::kStrided ? grad : grad.to_dense(), parameter);
+  at::Tensor plain = ShardedStorage::of(grad) != nullptr ? plain_copy(grad) : grad;
+  plain = plain.layout() == at::kStrided ? plain : plain.to_dense();
+  return to_shard_order(flatten_like(plain.to(parameter.device()), parameter),
+                        ShardedStorage::of(parameter)->shard().layout);
 }
 
 // Under a dispatch mode, passes the gradient through the ops that AccumulateGrad would have run.
@@ -62,7 +72,9 @@ at::Tensor as_modes_expect(const at::Tensor& grad, const at::Tensor& parameter, 
   at::Tensor result;
   if (has_grad) {
     const NoDispatchGuard hidden;
-    result = at::empty_strided(parameter.sizes(), parameter.strides(), parameter.options()).zero_();
+    result = at::empty_strided(parameter.sizes(), parameter.strides(),
+                               grad.options().layout(at::kStrided))
+                 .zero_();
   }
   autograd::AccumulateGrad::accumulateGrad(
       parameter, result, grad, /*num_expected_refs=*/1,
@@ -70,69 +82,47 @@ at::Tensor as_modes_expect(const at::Tensor& grad, const at::Tensor& parameter, 
   return result;
 }
 
-void add_gradient(at::Tensor& sum, const at::Tensor& more) {
-  sum = sum.defined() ? sum + more : more;
-}
-
 }  // namespace
 
-class Round::Intake : public autograd::FunctionPreHook {
- public:
-  Intake(Round& round, Leaf& leaf) : round_(round), leaf_(leaf) {}
-
-  autograd::variable_list operator()(const autograd::variable_list& grads) override {
-    if (grads[0].defined()) {
-      round_.arrive(leaf_, grads[0]);
-    }
-    return {at::Tensor()};
+Round::Round(std::shared_ptr<Team> team, const Backward& backward)
+    : team_(std::move(team)), step_(backward.step) {
+  if (!backward.stepped.empty()) {
+    programs_state_.emplace();
   }
-
- private:
-  Round& round_;
-  Leaf& leaf_;
-};
-
-Round::Round(std::shared_ptr<Team> team, c10::ArrayRef<at::Tensor> roots) : team_(std::move(team)) {
   const NoDispatchGuard hidden;
-  survey(roots);
+  survey(backward);
   agree_on_leaves();
-  std::vector<Gradient*> planned;
-  for (Leaf& leaf : leaves_) {
-    if (leaf.planned) {
-      prepare(leaf);
-      planned.push_back(&leaf.gradient);
-    }
-  }
-  buckets_.emplace(team_->channel(), planned);
-  for (Leaf& leaf : leaves_) {
-    if (leaf.accumulator) {
-      auto hook = std::make_unique<Intake>(*this, leaf);
-      leaf.hook = hook.get();
-      leaf.held_back = std::move(autograd::impl::post_acc_grad_hooks(leaf.tensor));
-      leaf.accumulator->add_pre_hook(std::move(hook));
-    }
-  }
-}
-
-Round::~Round() {
-  remove_hooks();
-  team_->ledger().end_write(accumulating_);
-}
-
-void Round::remove_hooks() {
-  for (Leaf& leaf : leaves_) {
-    if (const auto accumulator = std::exchange(leaf.accumulator, {})) {
-      std::erase_if(accumulator->pre_hooks(),
-                    [&](const auto& hook) { return hook.get() == leaf.hook; });
-      if (leaf.held_back) {
-        autograd::impl::set_post_acc_grad_hooks(leaf.tensor, std::move(leaf.held_back));
+  team_->channel().or_fail(kBackward, [&] {
+    std::vector<Gradient*> planned;
+    for (Leaf& leaf : leaves_) {
+      if (leaf.local) {
+        leaf.shard->unsynced = true;
+        unshard_gradient(leaf.tensor);
+      } else if (leaf.planned) {
+        prepare(leaf);
+        planned.push_back(&leaf.gradient);
       }
     }
+    plan_early_steps();
+    buckets_.emplace(*team_, planned);
+  });
+  for (Leaf& leaf : leaves_) {
+    if (leaf.shard && !leaf.local && leaf.tensor.requires_grad() && leaf.tensor.is_leaf()) {
+      leaf.intake = std::make_unique<Intake>(
+          leaf.tensor, [this, &leaf](const at::Tensor& grad) { arrive(leaf, grad); });
+    }
   }
 }
 
-void Round::survey(c10::ArrayRef<at::Tensor> roots) {
-  const auto graph = reachable_nodes(roots);
+Round::~Round() { team_->ledger().end_write(accumulating_); }
+
+void Round::survey(const Backward& backward) {
+  const auto graph = reachable_nodes(backward.roots);
+  // A reentrant checkpoint may bring more of a gradient that seems complete.
+  const bool nests = !backward.stepped.empty() && std::ranges::any_of(graph, [](const auto* node) {
+    return node->name().find("Checkpoint") != std::string::npos;
+  });
+  leaves_.reserve(team_->parameters().entries().size());
   for (const Parameters::Entry& entry : team_->parameters().entries()) {
     Leaf& leaf = leaves_.emplace_back();
     const at::Tensor tensor(entry.lock());
@@ -141,19 +131,27 @@ void Round::survey(c10::ArrayRef<at::Tensor> roots) {
     }
     leaf.tensor = tensor;
     leaf.shard = ShardedStorage::of(tensor)->shared_shard();
-    leaf.gradient.parameter = leaf.shard.get();
-    leaf.gradient.collectives =
-        leaf.shard->unit != nullptr ? leaf.shard->unit->collectives : nullptr;
-    if (!tensor.requires_grad() || !tensor.is_leaf()) {
+    Shard& shard = *leaf.shard;
+    shard.starting = shard.starting && shard.unfilled;
+    leaf.gradient.parameter = &shard;
+    leaf.gradient.collectives = shard.unit != nullptr ? shard.unit->collectives : nullptr;
+    if (!tensor.is_leaf()) {
+      continue;
+    }
+    const at::Tensor& grad = tensor.grad();
+    leaf.local = tensor.requires_grad() && backward.local.contains(tensor.unsafeGetTensorImpl());
+    leaf.arrived = !leaf.local && shard.unsynced && grad.defined();
+    if (!tensor.requires_grad() || leaf.local) {
       continue;
     }
     // A parameter that was read but is in no graph may be in a reentrant checkpoint.
     const auto existing = autograd::impl::try_get_grad_accumulator(tensor);
-    leaf.gradient.awaited = existing ? graph.contains(existing.get()) : leaf.shard->used;
-    leaf.accumulator = autograd::impl::grad_accumulator(tensor);
-    const at::Tensor& grad = tensor.grad();
-    if (is_whole_view(grad) && same_geometry(grad, tensor) && grad.dtype() == tensor.dtype() &&
-        &Team::of(*ShardedStorage::of(grad)) == team_.get()) {
+    leaf.gradient.awaited = existing ? graph.contains(existing.get()) : shard.used;
+    // With several parameters on one storage, the backward may have finished with only one.
+    leaf.steps_early = backward.stepped.contains(tensor.unsafeGetTensorImpl()) &&
+                       !shard.comes_late.value_or(nests) && !shard.tied &&
+                       !has_accumulation_hook(tensor);
+    if (lines_up(grad, tensor) && grad.dtype() == tensor.dtype()) {
       leaf.kept = grad;
     }
   }
@@ -175,69 +173,99 @@ void Round::agree_on_leaves() {
   for (const Leaf& leaf : leaves_) {
     const bool alive = leaf.tensor.defined();
     flags.insert(flags.end(),
-                 {alive, !alive, leaf.gradient.awaited, leaf.kept.defined(), !leaf.kept.defined()});
+                 {alive, !alive, leaf.gradient.awaited || leaf.arrived, leaf.kept.defined(),
+                  !leaf.kept.defined(), leaf.local, alive && !leaf.local, !leaf.steps_early});
   }
   std::vector<int32_t> order = arrival_order();
-  flags.push_back(team_->rank() == 0 && !std::ranges::is_sorted(order));
+  flags.push_back(team_->mesh().is_first() && !std::ranges::is_sorted(order));
   flags = team_->fence(kBackward, Phase::kBackward, std::move(flags));
 
-  if (flags.back()) {  // Buckets follow rank 0's order.
-    broadcast(team_->channel(), {reinterpret_cast<std::byte*>(order.data()), std::ssize(order) * 4},
-              "for the order of gradients");
+  if (flags.back()) {  // Buckets follow the first rank's order.
+    team_->mesh().broadcast({reinterpret_cast<std::byte*>(order.data()), std::ssize(order) * 4},
+                            "for the order of gradients");
   } else {
-    std::ranges::sort(order);
+    std::iota(order.begin(), order.end(), 0);
   }
   std::erase_if(order, [&](int32_t index) { return !flags[index * kOpeningFlags + kAlive]; });
   if (flags.back() || order.size() < leaves_.size()) {
     team_->parameters().rearrange(order);
   }
   std::vector<Leaf> ordered;
+  ordered.reserve(order.size());
   for (const int32_t index : order) {
     Leaf& leaf = ordered.emplace_back(std::move(leaves_[index]));
     const auto any = [&](Opening flag) -> bool { return flags[index * kOpeningFlags + flag]; };
+    if (any(kLocal) && any(kSynced)) {
+      fail_over(leaf, leaf.local, " is under no_sync on rank ",
+                ", but not on every rank. Use no_sync alike on all.");
+    }
     leaf.planned = any(kExpected) && !any(kMissing);
     leaf.missing_somewhere = any(kMissing);
     leaf.grads_differ = any(kKeepsGrad) && any(kLacksGrad);
+    leaf.steps_early = leaf.planned && !any(kStepsLast);
   }
   leaves_ = std::move(ordered);
 }
 
+// Collective. Names the leaf, and the first rank on which it is `odd`.
+void Round::fail_over(const Leaf& leaf, bool odd, std::string_view before, std::string_view after) {
+  const std::string who = team_->mesh().first_text(odd ? std::to_string(team_->job_rank()) : "");
+  const std::string name = team_->mesh().first_text(leaf.shard ? leaf.shard->name : "");
+  team_->channel().fail(c10::str(name, before, who, after));
+}
+
 // Decides where a leaf's average goes. Every rank comes here for the same leaves.
 void Round::prepare(Leaf& leaf) {
-  Channel& channel = team_->channel();
-  if (leaf.missing_somewhere || leaf.grads_differ) {
-    const bool odd = leaf.missing_somewhere ? !leaf.tensor.defined() : !leaf.kept.defined();
-    const std::string who = first_text(channel, odd ? std::to_string(channel.rank()) : "");
-    const std::string name = first_text(channel, leaf.shard ? leaf.shard->name : "");
-    channel.fail(
-        leaf.missing_somewhere
-            ? c10::str(name, " has a gradient, but rank ", who,
-                       " has dropped or unsharded it. Keep the model on every rank.")
-            : c10::str(name, " is frozen or has had its gradient cleared on rank ", who,
-                       ", but not on every rank. Call zero_grad and requires_grad_ alike on all."));
+  if (leaf.missing_somewhere) {
+    fail_over(leaf, !leaf.tensor.defined(), " has a gradient, but rank ",
+              " has dropped or unsharded it. Keep the model on every rank.");
+  }
+  if (leaf.grads_differ) {
+    fail_over(leaf, !leaf.kept.defined(), " is frozen or has had its gradient cleared on rank ",
+              ", but not on every rank. Call zero_grad and requires_grad_ alike on all.");
   }
   Gradient& gradient = leaf.gradient;
   if (gradient.collectives == nullptr) {
-    gradient.collectives = &team_->collectives(leaf.shard->device);
+    gradient.collectives = &team_->transports().collectives(leaf.shard->device);
   }
   if (leaf.kept.defined()) {
     Shard* shard = &ShardedStorage::of(leaf.kept)->shard();
     team_->begin_write_in_place({&shard, 1}, kBackward);
     accumulating_.push_back(shard);
     gradient.out = shard->now.data;
-    gradient.accumulate = true;
+    gradient.accumulate = gradient.adds_to_earlier = true;
   } else if (leaf.tensor.grad().defined()) {  // As under DDP, a plain one is averaged with the new.
     add_gradient(gradient.dense, flat_gradient(leaf.tensor.grad(), leaf.tensor));
+    streams_[leaf.shard->device].note(leaf.shard->device);
+  }
+}
+
+void Round::plan_early_steps() {
+  int64_t total = 0;
+  for (const Leaf& leaf : leaves_) {
+    total += leaf.steps_early ? leaf.shard->whole_bytes() : 0;
+  }
+  std::vector<Leaf*> waiting;
+  int64_t bytes = 0;
+  for (Leaf& leaf : leaves_) {
+    if (leaf.steps_early && leaf.shard->whole_bytes() > 0) {
+      waiting.push_back(&leaf);
+      bytes += leaf.shard->whole_bytes();
+      if (bytes >= total / kMostEarlySteps) {
+        leaf.gradient.then = [this, leaves = std::exchange(waiting, {})] { step_early(leaves); };
+        bytes = 0;
+      }
+    }
   }
 }
 
 void Round::arrive(Leaf& leaf, const at::Tensor& grad) {
   TORCH_CHECK(!(c10::GradMode::is_enabled() && grad.requires_grad()), "lazyshard: on rank ",
-              team_->rank(), ", backward(create_graph=True) reached ", leaf.shard->name,
+              team_->job_rank(), ", backward(create_graph=True) reached ", leaf.shard->name,
               ", whose averaged gradient cannot carry a graph. Use torch.autograd.grad, or pass "
               "inputs= to backward.");
-  TORCH_CHECK(!grad.key_set().has(c10::DispatchKey::Python), "lazyshard: on rank ", team_->rank(),
-              ", the gradient of ", leaf.shard->name,
+  TORCH_CHECK(!grad.key_set().has(c10::DispatchKey::Python), "lazyshard: on rank ",
+              team_->job_rank(), ", the gradient of ", leaf.shard->name,
               " is a tensor subclass, which cannot be averaged. Use torch.autograd.grad.");
   const at::Tensor seen =
       c10::impl::dispatch_mode_enabled()
@@ -246,47 +274,106 @@ void Round::arrive(Leaf& leaf, const at::Tensor& grad) {
   const NoDispatchGuard hidden;
   const at::Tensor flat = flat_gradient(seen, leaf.tensor);
   const std::lock_guard lock(mutex_);
+  streams_[leaf.shard->device].overtake(leaf.shard->device);  // A bucket starts from any of them.
   add_gradient(leaf.planned && !leaf.gradient.started ? leaf.gradient.dense : leaf.late, flat);
   leaf.arrived = true;
+  ++leaf.arrivals;
   leaf.gradient.awaited = false;
   buckets_->start_ready();
 }
 
+std::vector<bool> Round::closing_flags(const std::vector<Leaf*>& leaves) const {
+  std::vector<bool> flags;
+  for (const Leaf* leaf : leaves) {
+    flags.insert(flags.end(), {leaf->arrived, leaf->late.defined()});
+  }
+  flags.insert(flags.end(), {!team_->wants_gradient_norms(), failing_});
+  return flags;
+}
+
+void Round::step_early(const std::vector<Leaf*>& leaves) {
+  for (const Leaf* leaf : leaves) {
+    team_->make_casts_plain(*leaf->shard);
+  }
+  team_->pause("a step inside backward()", closing_flags(leaves), [&](const auto& flags) {
+    std::vector<at::Tensor> parameters;
+    for (size_t index = 0; !flags.back() && index < leaves.size(); ++index) {
+      Leaf& leaf = *leaves[index];
+      if (flags[index * kClosingFlags + kArrived] && !flags[index * kClosingFlags + kLate]) {
+        Shard* shard = &publish(leaf);
+        if (std::erase(accumulating_, shard) > 0) {
+          team_->end_write({&shard, 1});
+        }
+        leaf.stepped = true;
+        leaf.kept = leaf.gradient.out = at::Tensor();
+        parameters.push_back(leaf.tensor);
+      }
+    }
+    const at::ThreadLocalStateGuard as_in_the_program(*programs_state_);
+    step_(parameters);
+  });
+}
+
 void Round::finish(bool completed) {
   const NoDispatchGuard hidden;
-  remove_hooks();
-  buckets_->finish();
-  std::vector<bool> flags;
+  failing_ = !completed;
+  if (failing_) {
+    buckets_->give_up();
+  }
+  std::vector<Leaf*> leaves;
   for (Leaf& leaf : leaves_) {
-    flags.insert(flags.end(), {leaf.arrived, leaf.late.defined()});
+    leaves.push_back(&leaf);
+    leaf.intake.reset();
+    if (failing_) {
+      leaf.gradient.dense = leaf.late = at::Tensor();
+    }
     if (leaf.shard) {
       leaf.shard->used = leaf.shard->read_in_full = false;
     }
   }
-  flags.insert(flags.end(), {!team_->wants_gradient_norms(), !completed});
-  flags = team_->fence("the end of backward()", Phase::kForward, std::move(flags));
-  const bool failed = flags.back();
-  const bool with_norms = !flags[flags.size() - 2];
-
-  std::vector<Leaf*> late;
-  for (size_t index = 0; index < leaves_.size(); ++index) {
-    leaves_[index].arrived = !failed && flags[index * kClosingFlags + kArrived];
-    if (!failed && flags[index * kClosingFlags + kLate]) {
-      late.push_back(&leaves_[index]);
-    }
+  for (auto& [device, streams] : streams_) {
+    streams.overtake(device);
   }
-  reduce_late(late);
-  team_->end_write(std::exchange(accumulating_, {}));
-  if (failed) {
+  team_->channel().or_fail(kBackward, [&] { buckets_->finish(); });
+  const std::vector<bool> flags =
+      team_->fence("the end of backward()", Phase::kForward, closing_flags(leaves));
+  if (flags.back()) {
+    team_->end_write(std::exchange(accumulating_, {}));
+    for (Leaf& leaf : leaves_) {
+      leaf.arrived = false;
+    }
     const std::string who =
-        first_text(team_->channel(), completed ? "" : std::to_string(team_->rank()));
+        team_->mesh().first_text(completed ? "" : std::to_string(team_->job_rank()));
     TORCH_CHECK_WITH(DistError, !completed, "lazyshard: backward() raised an error on rank ", who,
                      ", so the gradients are incomplete. To go on, catch the error on every rank "
                      "and call zero_grad.");
     return;
   }
-  publish(with_norms);
-  average_replicas(*team_);
+
+  std::vector<Leaf*> late;
+  for (size_t index = 0; index < leaves_.size(); ++index) {
+    Leaf& leaf = leaves_[index];
+    const bool is_late = flags[index * kClosingFlags + kLate];
+    if (is_late && leaf.stepped) {
+      fail_over(leaf, leaf.late.defined(), " was stepped inside backward(), and then on rank ",
+                " more of its gradient came from a nested backward. Checkpoint with "
+                "use_reentrant=False, or step after backward().");
+    }
+    leaf.arrived = flags[index * kClosingFlags + kArrived] && !leaf.stepped;
+    if (leaf.shard && flags[index * kClosingFlags + kArrived]) {
+      leaf.shard->comes_late =
+          is_late || leaf.arrivals > 1 || leaf.shard->comes_late.value_or(false);
+    }
+    if (is_late) {
+      late.push_back(&leaf);
+    }
+  }
+  team_->channel().or_fail(kBackward, [&] {
+    reduce_late(late);
+    team_->end_write(std::exchange(accumulating_, {}));
+    publish_all(/*with_norms=*/!flags[flags.size() - 2]);
+    average_replicas(*team_);
+  });
 }
 
 void Round::reduce_late(const std::vector<Leaf*>& leaves) {
@@ -298,28 +385,40 @@ void Round::reduce_late(const std::vector<Leaf*>& leaves) {
     if (leaf->late.defined()) {
       add_gradient(leaf->gradient.dense, std::exchange(leaf->late, {}));
     }
+    leaf->gradient.adds_to_earlier = leaf->gradient.accumulate;
+    leaf->gradient.then = {};
     gradients.push_back(&leaf->gradient);
   }
-  Buckets(team_->channel(), gradients).finish();
+  Buckets(*team_, gradients).finish();
 }
 
-void Round::publish(bool with_norms) {
+// Sets `.grad`, and returns its shard.
+Shard& Round::publish(Leaf& leaf) {
+  Shard& parameter = *leaf.shard;
+  if (!leaf.kept.defined()) {
+    at::Tensor out = leaf.gradient.out;
+    if (!out.defined()) {
+      out = allocate_elements(0, parameter.dtype, parameter.device, parameter.offloaded);
+    }
+    auto shard = std::make_shared<Shard>("the gradient of " + parameter.name, parameter.layout,
+                                         std::move(out), parameter.device, parameter.counters);
+    leaf.tensor.mutable_grad() =
+        team_->create(std::move(shard), leaf.tensor.sizes(), leaf.tensor.strides(), kBackward);
+  }
+  parameter.unsynced = false;
+  Shard& gradient = ShardedStorage::of(leaf.tensor.grad())->shard();
+  gradient.is_gradient = true;
+  return gradient;
+}
+
+void Round::publish_all(bool with_norms) {
   std::vector<Shard*> shards;
   for (Leaf& leaf : leaves_) {
-    if (!leaf.arrived) {
-      continue;
+    if (leaf.arrived) {
+      shards.push_back(&publish(leaf));
+    } else if (leaf.shard && !leaf.local) {
+      leaf.shard->unsynced = false;
     }
-    if (!leaf.kept.defined()) {
-      const Shard& parameter = *leaf.shard;
-      const at::Tensor& out = leaf.gradient.out;
-      auto shard = std::make_shared<Shard>(
-          "the gradient of " + parameter.name, parameter.layout,
-          out.defined() ? out : at::empty({0}, leaf.tensor.options()), parameter.counters);
-      leaf.tensor.mutable_grad() =
-          team_->create(std::move(shard), leaf.tensor.sizes(), leaf.tensor.strides(), kBackward);
-    }
-    shards.push_back(&ShardedStorage::of(leaf.tensor.grad())->shard());
-    shards.back()->is_gradient = true;
   }
   // Once every rank has asked for gradient norms, as clipping does, one collective here answers
   // them in advance, in place of a request from each rank to each.
@@ -332,11 +431,9 @@ void Round::publish(bool with_norms) {
 }
 
 void Round::run_hooks() const {
-  const c10::AutoGradMode as_in_backward(false);
   for (const Leaf& leaf : leaves_) {
-    auto* hook = leaf.arrived ? autograd::impl::post_acc_grad_hooks(leaf.tensor).get() : nullptr;
-    if (hook != nullptr && dynamic_cast<StrayBackwardCheck*>(hook) == nullptr) {
-      (*hook)(leaf.tensor);
+    if (leaf.arrived) {
+      run_accumulation_hook(leaf.tensor);
     }
   }
 }

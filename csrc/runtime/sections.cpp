@@ -1,6 +1,5 @@
 #include "csrc/runtime/sections.h"
 
-#include "csrc/runtime/round.h"
 #include "csrc/runtime/teams.h"
 
 namespace lazyshard {
@@ -58,6 +57,34 @@ void enter_scope(std::string_view topic, c10::ArrayRef<at::Tensor> tensors) {
   open_scope(scope);
 }
 
+void enter_step(c10::ArrayRef<at::Tensor> parameters) {
+  enter_scope("optimizer.step()", parameters);
+  const auto is_unsynced = [](const at::Tensor& parameter) {
+    const ShardedStorage* storage = ShardedStorage::of(parameter);
+    return storage != nullptr && storage->shard().unsynced;
+  };
+  const auto* first = std::ranges::find_if(parameters, is_unsynced);
+  if (first == parameters.end()) {
+    return;
+  }
+  Team& team = Team::of(*ShardedStorage::of(*first));
+  const auto* local = std::ranges::find_if(parameters, [&](const at::Tensor& parameter) {
+    return is_unsynced(parameter) && parameter.grad().defined();
+  });
+  try {
+    const std::string problem = team.mesh().first_text(
+        local == parameters.end()
+            ? ""
+            : c10::str(ShardedStorage::of(*local)->shard().name, " on rank ", team.job_rank()));
+    TORCH_CHECK(problem.empty(), "lazyshard: the gradient of ", problem,
+                " comes from a backward under no_sync, and has not been averaged. Run the last "
+                "backward before a step outside no_sync.");
+  } catch (...) {
+    leave_scope(false);
+    throw;
+  }
+}
+
 void enter_scope(std::string_view topic) {
   Scope scope{topic, working_teams()};
   std::erase_if(scope.teams, [](const auto& team) { return team->ledger().empty(); });
@@ -96,13 +123,13 @@ void resume_scopes(bool completed) {
   open_scopes.resize(scopes.size());  // Empty ones, for the callers that are unwinding to close.
 }
 
-void begin_backward(c10::ArrayRef<at::Tensor> roots) {
+void begin_backward(const Backward& backward) {
   suspend_scopes();
   std::vector<std::unique_ptr<Round>> rounds;
   try {
     for (const auto& team : working_teams()) {
       if (!team->parameters().entries().empty() || !team->replicas().entries().empty()) {
-        rounds.push_back(std::make_unique<Round>(team, roots));
+        rounds.push_back(std::make_unique<Round>(team, backward));
       }
     }
   } catch (...) {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "csrc/runtime/team.h"
+#include "csrc/runtime/round.h"
 
 // Stretches of a program that all ranks run together, across every team of the process. They are
 // pairs of calls, not guards, so that Python can open and close them.
@@ -9,6 +9,8 @@ namespace lazyshard {
 
 // A collective scope on the teams of the sharded tensors among `tensors`.
 void enter_scope(std::string_view topic, c10::ArrayRef<at::Tensor> tensors);
+// The scope of an optimizer's step. It refuses gradients that no_sync has left unaveraged.
+void enter_step(c10::ArrayRef<at::Tensor> parameters);
 // A collective scope on every team.
 void enter_scope(std::string_view topic);
 // Closes this thread's innermost scope.
@@ -19,7 +21,7 @@ void suspend_scopes();
 void resume_scopes(bool completed);
 
 // A round on every team that has parameters. One thread at a time.
-void begin_backward(c10::ArrayRef<at::Tensor> roots);
+void begin_backward(const Backward& backward);
 void end_backward(bool completed);
 
 }  // namespace lazyshard

@@ -2,14 +2,10 @@
 
 #include <c10/util/ScopeExit.h>
 #include <pthread.h>
-#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
 #include "csrc/device/no_dispatch_guard.h"
-#include "csrc/transport/agreement.h"
-#include "csrc/transport/backend_collectives.h"
-#include "csrc/transport/lone_collectives.h"
-#include "csrc/transport/meeting.h"
-#include "csrc/transport/shared_collectives.h"
+#include "csrc/runtime/activity.h"
+#include "csrc/transport/scatter.h"
 
 namespace lazyshard {
 namespace {
@@ -24,32 +20,30 @@ int fork_depth() {
   return depth;
 }
 
-StorePtr store_for(const GroupPtr& group, c10::Device device) {
-  const NoDispatchGuard hidden;
-  return group && group->getSize() > 1 ? fresh_store(*group, device) : StorePtr();
-}
-
-StorePtr part_of_store(const StorePtr& store, const std::string& name) {
-  return c10::make_intrusive<c10d::PrefixStore>(name, store);
-}
-
 }  // namespace
 
-Team::Team(const GroupPtr& group, c10::Device device)
-    : group_(group),
-      store_(store_for(group, device)),
-      channel_(store_ ? private_gloo(*group, part_of_store(store_, "channel")) : BackendPtr(),
-               group ? timeout_of(*group) : kProcessGroupDefaultTimeout),
-      process_(fork_depth()) {
+Team::Team(const Groups& groups, c10::Device device)
+    : mesh_(groups, device), process_(fork_depth()) {
   channel_.listen([this](int source, const Message& message) { handle(source, message); });
+  mesh_.across().listen({});
 }
 
-Team::~Team() { channel_.close(); }
+Team::~Team() { mesh_.close(); }
 
-std::unique_lock<std::recursive_mutex> Team::lock() {
-  TORCH_CHECK(process_ == fork_depth(), "lazyshard: a process forked from rank ", rank(),
+void Team::check_process() const {
+  TORCH_CHECK(process_ == fork_depth(), "lazyshard: a process forked from rank ", job_rank(),
               " used a sharded tensor. Give it a plain copy, from lazyshard.full_tensor(t).");
+}
+
+std::unique_lock<TeamLock> Team::lock() {
+  check_process();
   return std::unique_lock(mutex_);
+}
+
+std::unique_lock<TeamLock> Team::lock_to_read() {
+  check_process();
+  mutex_.lock_to_read();
+  return {mutex_, std::adopt_lock};
 }
 
 void Team::handle(int source, const Message& message) {
@@ -68,26 +62,25 @@ void Team::release(Shard& shard) noexcept {
   }
 }
 
-void Team::pin(ShardedStorage& storage, bool writable) {
-  const auto held = lock();
-  retired_bytes_ += in_scope() ? storage.shard().chunk_bytes() : 0;
-  gatherer_.pin(storage, writable);
-}
-
-void Team::pin(CastStorage& cast) {
-  const auto held = lock();
-  gatherer_.pin(cast);
+void Team::pin(LazyStorage& storage, Shard& shard, c10::ScalarType dtype, bool writable) {
+  const auto held = lock_to_read();
+  retired_bytes_ += in_scope() ? shard.chunk_bytes() : 0;
+  gatherer_.pin(storage, shard, dtype, writable);
 }
 
 void Team::unpin(LazyStorage& storage, Shard& shard) {
-  const std::lock_guard held(mutex_);
+  mutex_.lock_to_read();
+  const std::lock_guard held(mutex_, std::adopt_lock);
   gatherer_.unpin(storage, shard);
 }
 
-c10::intrusive_ptr<CastStorage> Team::cast(ShardedStorage& source, c10::ScalarType dtype) {
-  const auto held = lock();
-  auto cast = c10::make_intrusive<CastStorage>(source, dtype);
-  casts_.add(cast);
+c10::intrusive_ptr<CastStorage> Team::cast(ShardedStorage& source, c10::ScalarType dtype,
+                                           bool follows) {
+  const auto held = lock_to_read();
+  auto cast = c10::make_intrusive<CastStorage>(source, dtype, follows);
+  if (!follows) {
+    casts_.add(cast);
+  }
   return cast;
 }
 
@@ -97,7 +90,7 @@ void Team::make_plain(CastStorage& cast) {
   if (!cast.is_plain()) {
     const at::Tensor values = allocate_bytes(static_cast<int64_t>(cast.nbytes()), cast.device());
     Shard& shard = cast.source().shard();
-    gatherer_.pin(cast);
+    gatherer_.pin(cast, shard, cast.dtype, /*writable=*/false);
     copy_bytes(span_of(values).data, {static_cast<std::byte*>(cast.mutable_data()), values.numel()},
                cast.device());
     gatherer_.unpin(cast, shard);
@@ -105,30 +98,41 @@ void Team::make_plain(CastStorage& cast) {
   }
 }
 
-at::Tensor Team::copy_of(Shard& shard) {
+void Team::make_casts_plain(const Shard& shard) {
   const auto held = lock();
+  for (const auto& cast : casts_.take(shard)) {
+    make_plain(*cast);
+  }
+}
+
+at::Tensor Team::copy_of(Shard& shard) {
+  const auto held = lock_to_read();
   const NoDispatchGuard hidden;
   retired_bytes_ += in_scope() ? shard.chunk_bytes() : 0;
   return gatherer_.copy_of(shard);
 }
 
 std::vector<double> Team::norms(std::span<Shard* const> shards, double order) {
-  const auto held = lock();
+  const auto held = lock_to_read();
   const NoDispatchGuard hidden;
   std::vector<Shard*> unknown;
+  std::vector<std::optional<double>> known;
   for (Shard* shard : shards) {
     gatherer_.notice_edits(*shard);
     wants_gradient_norms_ = wants_gradient_norms_ || (order == 2 && shard->is_gradient);
-    if (order != 2 || !shard->norm) {
+    if (!known.emplace_back(order == 2 ? shard->norm : std::nullopt)) {
       unknown.push_back(shard);
     }
   }
-  const std::vector<double> answers =
-      unknown.empty() ? std::vector<double>() : unplanned_.norms(unknown, order);
+  std::vector<double> answers;
+  if (!unknown.empty()) {
+    mutex_.while_waiting([&] { answers = unplanned_.norms(unknown, order); });
+  }
   std::vector<double> norms;
+  norms.reserve(known.size());
   auto answer = answers.begin();
-  for (const Shard* shard : shards) {
-    norms.push_back(order == 2 && shard->norm ? *shard->norm : *answer++);
+  for (const std::optional<double>& norm : known) {
+    norms.push_back(norm ? *norm : *answer++);
   }
   return norms;
 }
@@ -155,9 +159,7 @@ void Team::write(std::span<ShardedStorage* const> targets, std::string_view op,
   std::vector<Shard*> shards;
   for (ShardedStorage* target : targets) {
     shards.push_back(&target->shard());
-    for (const auto& cast : casts_.take(target->shard())) {
-      make_plain(*cast);
-    }
+    make_casts_plain(target->shard());
     retired_bytes_ += scoped ? 0 : shards.back()->chunk_bytes();
   }
   const Phase phase = gatherer_.phase();
@@ -165,10 +167,16 @@ void Team::write(std::span<ShardedStorage* const> targets, std::string_view op,
   if (fenced) {
     fence(op, Phase::kScope);
   }
+  if (size() == 1) {
+    gatherer_.finish_arrivals();  // Nobody else reads, so the write goes in place.
+  }
   {
-    ledger_.begin_write(shards, op, /*in_place=*/scoped || fenced || size() == 1);
     const auto end = c10::make_scope_exit([&] { ledger_.end_write(shards); });
+    ledger_.begin_write(shards, op, /*in_place=*/scoped || fenced || size() == 1);
     body();
+    for (Shard* shard : shards) {
+      match_replicas(*shard, op);
+    }
   }
   unplanned_.catch_up();
   if (fenced && !scoped) {
@@ -176,6 +184,14 @@ void Team::write(std::span<ShardedStorage* const> targets, std::string_view op,
   }
   for (ShardedStorage* target : targets) {
     gatherer_.refresh(*target);
+  }
+}
+
+// A model from the meta device starts from these writes, and each row may have its own seed.
+void Team::match_replicas(Shard& shard, std::string_view op) {
+  if (shard.starting && mesh_.is_replicated()) {
+    meet(mesh_.across(), ledger_, op, shard.id, {});
+    copy_from_first(mesh_.across(), shard.now.data);
   }
 }
 
@@ -193,33 +209,57 @@ void Team::end_write(std::span<Shard* const> shards) {
 std::vector<bool> Team::fence(std::string_view topic, Phase next, std::vector<bool> flags) {
   const auto held = lock();
   const NoDispatchGuard hidden;
+  const Activity meeting("fence at", topic);
   channel_.check();
-  const std::optional<uint64_t> trace = gatherer_.end_stretch();
+  return channel_.or_fail(topic, [&] { return hold_fence(topic, next, std::move(flags)); });
+}
+
+std::vector<bool> Team::hold_fence(std::string_view topic, Phase next, std::vector<bool> flags) {
+  const std::optional<uint64_t> trace = paused_ ? std::nullopt : gatherer_.end_stretch();
+  gatherer_.finish_arrivals();
   const Ledger::Account account = ledger_.open_fence();
   unplanned_.catch_up();
-  channel_.set_position(topic, ledger_.epoch());
+  for (Channel* channel : mesh_.channels()) {
+    channel->set_position(topic, ledger_.epoch());
+  }
 
   const auto callers = std::ssize(flags);
   flags.push_back(account.away_from_home);
   flags.insert(flags.end(), account.held.begin(), account.held.end());
   Ballot all =
-      meet(channel_, ledger_, topic, account.digest, {planned_.reach(), trace, std::move(flags)});
-  planned_.finish(all.reach);
-  ledger_.settle({all.flags.begin() + callers + 1, all.flags.end()});
-  if (shared_ && all.flags[callers] && next != Phase::kScope) {
+      mesh_.meet(ledger_, topic, account.digest, {planned_.reach(), trace, std::move(flags)});
+  paused_ ? planned_.pause(all.reach) : planned_.finish(all.reach);
+  ledger_.settle({all.flags.begin() + callers + 1, all.flags.end()}, paused_);
+  if (transports_.shares_memory() && all.flags[callers] && next != Phase::kScope) {
     agree("the return of shards to shared memory", 0);  // Peers read them there without asking.
   }
-  if (all.trace) {
-    gatherer_.keep_trace();
-  }
-  drop_unused_models();
-
   retired_bytes_ = 0;
   ledger_.start_epoch();
-  gatherer_.start_stretch(ledger_.epoch(), next);
+  if (!paused_) {
+    if (all.trace) {
+      gatherer_.keep_trace();
+    }
+    drop_unused_models();
+    gatherer_.start_stretch(ledger_.epoch(), next);
+  }
   unplanned_.catch_up();
   all.flags.resize(callers);
   return std::move(all.flags);
+}
+
+void Team::pause(std::string_view topic, std::vector<bool> flags,
+                 c10::function_ref<void(const std::vector<bool>&)> body) {
+  const auto set_paused = [&](bool paused) {
+    const std::lock_guard held(mutex_);
+    paused_ = paused;
+    gatherer_.set_paused(paused);
+    scope_depth_ = paused ? 1 : 0;
+    scope_thread_ = paused ? std::this_thread::get_id() : std::thread::id();
+    planned_.resume();
+  };
+  set_paused(true);
+  const auto resume = c10::make_scope_exit([&] { set_paused(false); });
+  body(fence(topic, Phase::kScope, std::move(flags)));
 }
 
 void Team::agree(std::string_view op, size_t count) { meet(channel_, ledger_, op, count, {}); }
@@ -240,7 +280,7 @@ void Team::drop_unused_models() {
 void Team::enter_scope(std::string_view topic) {
   const auto held = lock();
   TORCH_CHECK(
-      scope_depth_ == 0 || in_scope(), "lazyshard: two threads of rank ", rank(),
+      scope_depth_ == 0 || in_scope(), "lazyshard: two threads of rank ", job_rank(),
       " are in an optimizer step or collective scope at once. Run them one after the other.");
   if (scope_depth_ == 0) {
     for (const auto& cast : casts_.take_all()) {  // Inside, no rank may read alone.
@@ -254,7 +294,7 @@ void Team::enter_scope(std::string_view topic) {
 
 void Team::leave_scope(bool completed) {
   const auto held = lock();
-  TORCH_CHECK(in_scope(), "lazyshard: rank ", rank(),
+  TORCH_CHECK(in_scope(), "lazyshard: rank ", job_rank(),
               " left a collective scope that it had not entered.");
   if (--scope_depth_ == 0) {
     scope_thread_ = std::thread::id();
@@ -264,47 +304,18 @@ void Team::leave_scope(bool completed) {
   }
 }
 
-Collectives& Team::collectives(c10::Device device, Transport transport) {
-  const auto held = lock();
-  if (device.is_cpu() && (transport != Transport::kBackend || size() == 1)) {
-    return paired_;
-  }
-  std::unique_ptr<Collectives>& backend = backends_[device.type()];
-  if (!backend && size() == 1) {
-    backend = std::make_unique<LoneCollectives>();
-  } else if (!backend) {
-    const GroupPtr group = group_.lock();
-    TORCH_CHECK(group, "lazyshard: tensors cannot move to ", device,
-                " once their process group is destroyed.");
-    const auto communicator = [&](const char* use) {
-      return private_backend(*group, device, part_of_store(store_, c10::str(device.type(), use)));
-    };
-    BackendPtr gathers = communicator("/gathers");
-    backend = std::make_unique<BackendCollectives>(std::move(gathers), communicator("/reductions"));
-  }
-  return *backend;
-}
-
-Collectives* Team::shared_collectives(std::string& obstacle) {
-  if (!shared_) {
-    SharedMemory memory = share_memory(channel_, SharedCollectives::memory_needed(size()));
-    obstacle = memory.obstacle;
-    if (memory) {
-      shared_ = std::make_unique<SharedCollectives>(channel_, std::move(memory));
-    }
-  }
-  return shared_.get();
-}
-
 void Team::leave(bool failing) {
   if (process_ != fork_depth()) {
     return;
   }
-  const auto close = c10::make_scope_exit([&] { channel_.close(); });
+  const auto close = c10::make_scope_exit([&] { mesh_.close(); });
   if (failing) {
-    channel_.report(
-        c10::str("rank ", rank(), " is exiting with an error. Look for that rank's own message."));
-  } else if (size() > 1 && !channel_.failed() && !ledger_.empty()) {
+    channel_.report(c10::str("rank ", job_rank(),
+                             " is exiting with an error. Look for that rank's own message."));
+  } else if (mesh_.size() > 1 && !channel_.failed() && is_in_use()) {
+    for (Channel* channel : mesh_.channels()) {
+      channel->expect_departures();
+    }
     fence("the end of the program", Phase::kScope);
   }
 }

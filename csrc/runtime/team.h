@@ -6,42 +6,40 @@
 #include "csrc/runtime/gatherer.h"
 #include "csrc/runtime/model.h"
 #include "csrc/runtime/parameters.h"
-#include "csrc/transport/paired_collectives.h"
+#include "csrc/transport/transports.h"
 
 namespace lazyshard {
 
-enum class Transport {
-  kAuto,
-  kC10d,
-  kShm,
-  kBackend,  // What accelerators use. On the CPU only tests ask for it.
-};
-
-// One rank's runtime for one process group: everything sharded over that group shares its channel,
+// One rank's runtime for one process group or mesh: everything sharded over it shares its channels,
 // its ids and its fences.
 class Team final : public ShardOwner, public std::enable_shared_from_this<Team> {
  public:
-  // Collective. `group` is null for a world of one.
-  Team(const GroupPtr& group, c10::Device device);
+  // Collective. With no group, a world of one.
+  Team(const Groups& groups, c10::Device device);
   ~Team() override;
 
   static Team& of(const ShardedStorage& storage) { return static_cast<Team&>(storage.owner()); }
 
+  // Among the ranks that split each tensor. See Note [Shards and replicas].
   int rank() const { return channel_.rank(); }
   int size() const { return channel_.size(); }
   Channel& channel() { return channel_; }
+  int job_rank() const override { return channel_.job_rank(); }
+  Mesh& mesh() { return mesh_; }
+  Transports& transports() { return transports_; }
   Ledger& ledger() { return ledger_; }
   Parameters& parameters() { return parameters_; }
   Parameters& replicas() { return replicas_; }
   std::vector<std::unique_ptr<Model>>& models() { return models_; }
-  std::unique_lock<std::recursive_mutex> lock();
+  std::unique_lock<TeamLock> lock();
 
   // Reads. Any rank may make them alone.
-  void pin(ShardedStorage& storage, bool writable = false);
-  void pin(CastStorage& cast);
+  void pin(LazyStorage& storage, Shard& shard, c10::ScalarType dtype, bool writable);
   void unpin(LazyStorage& storage, Shard& shard);
-  c10::intrusive_ptr<CastStorage> cast(ShardedStorage& source, c10::ScalarType dtype);
+  c10::intrusive_ptr<CastStorage> cast(ShardedStorage& source, c10::ScalarType dtype, bool follows);
   void make_plain(CastStorage& cast);
+  // Lets the casts of `shard` keep their values through a write.
+  void make_casts_plain(const Shard& shard);
   at::Tensor copy_of(Shard& shard);
   std::vector<double> norms(std::span<Shard* const> shards, double order);
   bool wants_gradient_norms() const { return wants_gradient_norms_; }
@@ -65,10 +63,10 @@ class Team final : public ShardOwner, public std::enable_shared_from_this<Team> 
   void leave_scope(bool completed);
   bool in_scope() const { return scope_thread_ == std::this_thread::get_id(); }
 
-  // Collective. The bulk transfers for tensors on `device`.
-  Collectives& collectives(c10::Device device, Transport transport = Transport::kC10d);
-  // Collective. Null if the ranks cannot share memory, with the reason in `obstacle`.
-  Collectives* shared_collectives(std::string& obstacle);
+  // Collective. Runs `body` as a scope in the middle of a backward, whose plan then goes on. It
+  // gets what the fence returns, and may write only what the backward has finished with.
+  void pause(std::string_view topic, std::vector<bool> flags,
+             c10::function_ref<void(const std::vector<bool>&)> body);
 
   // False once the ranks have agreed that nothing here is left.
   bool is_in_use() { return !ledger_.empty() || !replicas_.entries().empty(); }
@@ -81,29 +79,31 @@ class Team final : public ShardOwner, public std::enable_shared_from_this<Team> 
   void release(Shard& shard) noexcept override;
 
  private:
+  std::unique_lock<TeamLock> lock_to_read();
+  void check_process() const;
   void handle(int source, const Message& message);
+  std::vector<bool> hold_fence(std::string_view topic, Phase next, std::vector<bool> flags);
+  void match_replicas(Shard& shard, std::string_view op);
   void drop_unused_models();
 
-  c10::weak_intrusive_ptr<c10d::ProcessGroup> group_;
-  StorePtr store_;
-  Channel channel_;
+  TeamLock mutex_;
+  Mesh mesh_;
+  Channel& channel_ = mesh_.within();
   Ledger ledger_;
-  PairedCollectives paired_{channel_};
-  std::unique_ptr<Collectives> shared_;
-  std::unordered_map<c10::DeviceType, std::unique_ptr<Collectives>> backends_;
+  Transports transports_{mesh_};
   UnplannedLane unplanned_{channel_, ledger_};
   PlannedLane planned_{channel_};
   ReleaseVote vote_{channel_, ledger_};
-  Gatherer gatherer_{channel_, planned_, unplanned_, vote_};
+  Gatherer gatherer_{mutex_, channel_, planned_, unplanned_, vote_};
   Casts casts_;
   Parameters parameters_;
   Parameters replicas_;  // Those that stay whole.
   std::vector<std::unique_ptr<Model>> models_;
 
   const int process_;
-  std::recursive_mutex mutex_;
   std::atomic<std::thread::id> scope_thread_;
   int scope_depth_ = 0;
+  bool paused_ = false;
   int64_t retired_bytes_ = 0;  // Counted alike on every rank, so that all fence together.
   int64_t unit_count_ = 0;
   bool wants_gradient_norms_ = false;

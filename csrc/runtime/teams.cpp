@@ -8,9 +8,12 @@
 namespace lazyshard {
 namespace {
 
+using WeakGroup = c10::weak_intrusive_ptr<c10d::ProcessGroup>;
+
 struct Registry {
   struct Entry {
-    c10::weak_intrusive_ptr<c10d::ProcessGroup> group;
+    WeakGroup within;
+    WeakGroup across;
     std::shared_ptr<Team> team;
   };
   std::mutex mutex;
@@ -33,23 +36,25 @@ Registry& registry() {
 
 }  // namespace
 
-std::shared_ptr<Team> team_for(const GroupPtr& group, c10::Device device) {
+std::shared_ptr<Team> team_for(const Groups& groups, c10::Device device) {
   Registry& all = registry();
   {
     const std::lock_guard lock(all.mutex);
     // A failed team serves nobody, and nor does one that every rank has emptied and abandoned.
     std::erase_if(all.entries, [](const Registry::Entry& entry) {
-      return entry.team->channel().failed() || (entry.group.expired() && !entry.team->is_in_use());
+      return entry.team->channel().failed() ||
+             (entry.within.expired() && entry.across.expired() && !entry.team->is_in_use());
     });
     for (const auto& entry : all.entries) {
-      if (entry.group._unsafe_get_target() == group.get()) {
+      if (entry.within._unsafe_get_target() == groups.within.get() &&
+          entry.across._unsafe_get_target() == groups.across.get()) {
         return entry.team;
       }
     }
   }
-  auto team = std::make_shared<Team>(group, device);
+  auto team = std::make_shared<Team>(groups, device);
   const std::lock_guard lock(all.mutex);
-  all.entries.push_back({c10::weak_intrusive_ptr<c10d::ProcessGroup>(group), team});
+  all.entries.push_back({WeakGroup(groups.within), WeakGroup(groups.across), team});
   return team;
 }
 

@@ -7,8 +7,8 @@
 
 namespace lazyshard {
 
-// Collective the first time, and again after that team has failed. A null group is a world of one.
-std::shared_ptr<Team> team_for(const GroupPtr& group, c10::Device device);
+// Collective the first time, and again after that team has failed.
+std::shared_ptr<Team> team_for(const Groups& groups, c10::Device device);
 
 // The teams in working order, oldest first. Every rank visits them in that order.
 std::vector<std::shared_ptr<Team>> working_teams();

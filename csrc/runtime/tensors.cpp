@@ -1,7 +1,10 @@
 #include "csrc/runtime/tensors.h"
 
 #include "csrc/device/no_dispatch_guard.h"
+#include "csrc/runtime/pins.h"
+#include "csrc/tensor/filling.h"
 #include "csrc/tensor/geometry.h"
+#include "csrc/transport/scatter.h"
 
 namespace lazyshard {
 namespace {
@@ -11,47 +14,83 @@ std::string derived_name(const std::string& name) {
   return name.starts_with(prefix) ? name : prefix + name;
 }
 
+// A sharded tensor that is stored as `like` is, of which each rank keeps its part of its own
+// `dense`. A write.
+at::Tensor keep_own_part(const ShardedStorage& like, const at::Tensor& dense,
+                         const ChunkLayout& layout, std::string name) {
+  Team& team = Team::of(like);
+  const NoDispatchGuard hidden;
+  const at::Tensor mine =
+      allocate_elements(layout.length(team.rank()), dense.scalar_type(), dense.device(),
+                        like.shard().offloaded && !dense.is_cpu());
+  mine.copy_(part_of(flatten_like(dense, dense), layout, team.rank()));
+  auto shard =
+      std::make_shared<Shard>(std::move(name), layout, mine, dense.device(), like.shard().counters);
+  return team.create(std::move(shard), dense.sizes(), dense.strides(), "an assignment");
+}
+
 }  // namespace
 
 at::Tensor plain_copy(const at::Tensor& sharded) {
+  check_filled(sharded);
   const NoDispatchGuard hidden;
   ShardedStorage& storage = *ShardedStorage::of(sharded);
   const at::Tensor view = view_onto(Team::of(storage).copy_of(storage.shard()), sharded);
   return is_whole_view(sharded) ? view : view.clone();
 }
 
-at::Tensor local_elements(ShardedStorage& storage) {
-  const auto held = Team::of(storage).lock();
+at::Tensor local_elements(const at::Tensor& sharded, bool watched) {
+  check_filled(sharded);
+  const ShardedStorage& storage = *ShardedStorage::of(sharded);
+  Team& team = Team::of(storage);
+  const auto held = team.lock();
   const NoDispatchGuard hidden;
   Shard& shard = storage.shard();
   const c10::InferenceMode countable(false);
-  at::Tensor local = alias(span_of(shard.now.data), shard.dtype, shard.now.data);
-  if (!shard.edits) {
-    shard.edits.emplace(0);
+  at::Tensor local;
+  {
+    const NoDispatchGuard still_hidden;  // Leaving inference mode brings autograd's keys back.
+    local = shaped_as_chunk(alias(span_of(shard.now.data), shard.dtype, shard.now.data),
+                            shard.layout, team.rank());
   }
-  local.unsafeGetTensorImpl()->set_version_counter(*shard.edits);
+  if (watched) {
+    if (!shard.edits) {
+      shard.edits.emplace(0);
+    }
+    local.unsafeGetTensorImpl()->set_version_counter(*shard.edits);
+  }
   return local;
 }
 
-at::Tensor keep_own_part(Team& team, const at::Tensor& plain, std::string name,
-                         std::shared_ptr<Counters> counters) {
-  at::Tensor dense;
-  ShardPtr shard;
-  {
-    const NoDispatchGuard hidden;
-    dense = as_dense(plain);
-    const ChunkLayout layout(dense.numel(), team.size());
-    at::Tensor mine = part_of(flatten_like(dense, dense), layout, team.rank()).clone();
-    shard = std::make_shared<Shard>(std::move(name), layout, std::move(mine), std::move(counters));
+void overwrite_locally(const at::Tensor& sharded) {
+  ShardedStorage* storage = ShardedStorage::of(sharded);
+  TORCH_INTERNAL_ASSERT(Team::of(*storage).in_scope());
+  storage->shard().starting = false;
+  Team::of(*storage).write({&storage, 1}, "a load", [] {});
+  note_filled(sharded);
+  if (!sharded.is_inference()) {
+    sharded.unsafeGetTensorImpl()->bump_version();
   }
-  return team.create(std::move(shard), dense.sizes(), dense.strides(), "an assignment");
+}
+
+void write_from_first(const at::Tensor& sharded, const at::Tensor& plain) {
+  constexpr std::string_view kOp = "a write of the first rank's values";
+  ShardedStorage* storage = ShardedStorage::of(sharded);
+  Team& team = Team::of(*storage);
+  const auto held = team.lock();
+  const NoDispatchGuard hidden;
+  const Shard& shard = storage->shard();
+  const Scattered whole{team.mesh().is_first() ? flatten_like(plain, sharded) : sharded,
+                        shard.layout};
+  const at::Tensor mine = scatter_from_first(team.mesh(), {&whole, 1}).front();
+  team.write({&storage, 1}, kOp, [&] { shard.now.data.copy_(mine); });
 }
 
 at::Tensor from_local(const at::Tensor& local, const at::Tensor& like, std::string_view op) {
   const ShardedStorage& storage = *ShardedStorage::of(like);
   const Shard& source = storage.shard();
-  auto shard =
-      std::make_shared<Shard>(derived_name(source.name), source.layout, local, source.counters);
+  auto shard = std::make_shared<Shard>(derived_name(source.name), source.layout, local,
+                                       source.device, source.counters);
   return Team::of(storage).create(std::move(shard), like.sizes(), like.strides(), op);
 }
 
@@ -71,14 +110,25 @@ void assign_data(const at::Tensor& tensor, const at::Tensor& value) {
           !value.is_quantized() && !value.key_set().has(c10::DispatchKey::Python),
       "lazyshard: ", name,
       " is sharded, so its data must be an ordinary dense tensor. Call lazyshard.unshard first.");
-  const at::Tensor plain = theirs != nullptr ? plain_copy(value) : value;
-  rebind(tensor, keep_own_part(Team::of(storage), plain, name, storage.shard().counters));
+  make_cast_plain(value);
+  const NoDispatchGuard hidden;
+  const at::Tensor dense = as_dense(theirs != nullptr ? plain_copy(value) : value);
+  const ChunkLayout::Split* split = storage.shard().layout.split();
+  const int ranks = Team::of(storage).size();
+  const ChunkLayout layout = split != nullptr && std::ssize(split->sizes) == dense.dim()
+                                 ? ChunkLayout(dense.sizes(), dense.strides(), split->spec, ranks)
+                                 : ChunkLayout(dense.numel(), ranks);
+  rebind(tensor, keep_own_part(storage, dense, layout, name));
 }
 
-void unshard_in_place(const at::Tensor& tensor) {
+void unshard_gradient(const at::Tensor& tensor) {
   if (tensor.is_leaf() && ShardedStorage::of(tensor.grad()) != nullptr) {
     rebind(tensor.grad(), plain_copy(tensor.grad()));
   }
+}
+
+void unshard_in_place(const at::Tensor& tensor) {
+  unshard_gradient(tensor);
   if (ShardedStorage::of(tensor) != nullptr) {
     rebind(tensor, plain_copy(tensor));
   }
@@ -91,16 +141,18 @@ void match_state(const at::Tensor& parameter, const at::Tensor& state) {
     return;
   }
   // A scalar parameter's state cannot be told from a step count, which must stay whole.
-  if (ShardedStorage::of(state) == nullptr && state.layout() == at::kStrided && state.dim() > 0 &&
-      state.sizes() == parameter.sizes() && state.device() == parameter.device()) {
-    at::Tensor laid_out;
-    {
-      const NoDispatchGuard hidden;
-      laid_out = flatten_like(state, parameter).as_strided(parameter.sizes(), parameter.strides());
-    }
-    const Shard& shard = storage->shard();
-    rebind(state,
-           keep_own_part(Team::of(*storage), laid_out, derived_name(shard.name), shard.counters));
+  if (state.layout() != at::kStrided || state.dim() == 0 || state.sizes() != parameter.sizes() ||
+      !is_whole_view(parameter)) {
+    return;
+  }
+  const ShardedStorage* own = ShardedStorage::of(state);
+  if (own == nullptr ? state.device() == parameter.device() : !own->is_split_like(*storage)) {
+    const NoDispatchGuard hidden;
+    const at::Tensor plain = own != nullptr ? plain_copy(state) : state;
+    const at::Tensor laid_out =
+        flatten_like(plain, parameter).as_strided(parameter.sizes(), parameter.strides());
+    rebind(state, keep_own_part(*storage, laid_out, storage->shard().layout,
+                                derived_name(storage->shard().name)));
   }
 }
 

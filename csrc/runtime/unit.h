@@ -14,11 +14,12 @@ enum class Phase { kForward, kBackward, kScope };
 // Parameters that are gathered together.
 struct Unit {
   int64_t id = 0;
+  std::string name;
   Parcel parcel;
   Collectives* collectives = nullptr;
   Window* window = nullptr;
   std::shared_ptr<Counters> counters;
-  at::Tensor mapping;  // Every rank's chunks side by side, if they are in shared memory.
+  at::Tensor mapping;  // Every rank's chunks side by side, if this rank can see them all.
   std::array<Unit*, 2> successor{};  // What came next last time, in forward and in backward.
 
   // While it is gathered:
@@ -26,15 +27,16 @@ struct Unit {
   int64_t place = -1;             // Its offset in the window, or -1 if it did not fit.
   std::vector<int64_t> versions;  // Of the members, in the buffer or on their way there.
   std::vector<c10::ScalarType> dtypes;
-  TransferPtr arriving;
+  std::shared_ptr<Transfer> arriving;
+  std::mutex polling;   // Several threads may wait for `arriving`, and one at a time drives it.
   int slot = -1;        // Of the plan, if it is arriving on the planned lane.
   bool unused = false;  // It was gathered and no op has read it yet.
   int pins = 0;
   int64_t last_use = 0;
-  StreamUses streams;
 
   // A member leaves when it is freed everywhere or sharded again with other company.
   bool seats(const Shard& shard) const { return shard.unit == this; }
+  const Parcel::Member& member(const Shard& shard) const { return parcel.members[shard.seat]; }
   bool is_current(const Shard& shard) const {
     return buffer.defined() && versions[shard.seat] == shard.now.stamp.version;
   }
@@ -44,7 +46,7 @@ struct Unit {
   }
   // Where a member's whole tensor is in `memory`, the buffer or the mapping.
   std::byte* place_of(const Shard& shard, const at::Tensor& memory) const {
-    return span_of(memory).data + parcel.members[shard.seat].whole_offset;
+    return span_of(memory).data + member(shard).whole_offset;
   }
 };
 

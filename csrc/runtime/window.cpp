@@ -44,7 +44,7 @@ bool Window::admit(Unit& unit, c10::function_ref<bool(const Unit&)> may_evict) {
     }
   }
   if (!arena_.defined()) {
-    arena_ = allocate_bytes(capacity_, device_);
+    arena_ = allocate_(capacity_);
   }
   enter(unit, arena_.narrow(0, best_place, size), best_place);
   return true;
@@ -56,6 +56,7 @@ void Window::admit_outside(Unit& unit) {
 }
 
 void Window::enter(Unit& unit, at::Tensor buffer, int64_t place) {
+  streams_.note(device_);
   unit.buffer = std::move(buffer);
   unit.place = place;
   unit.versions.assign(unit.parcel.members.size(), -1);
@@ -65,7 +66,13 @@ void Window::enter(Unit& unit, at::Tensor buffer, int64_t place) {
 }
 
 void Window::evict(Unit& unit) {
-  unit.streams.retire(unit.buffer);
+  if (poisons_buffers() && !unit.arriving) {
+    streams_.overtake(device_);
+    poison(unit.buffer);
+  }
+  if (unit.place < 0) {
+    streams_.record(unit.buffer);
+  }
   unit.buffer.reset();
   unit.unused = false;
   unit.counters->add_gathered(-unit.parcel.bytes);
@@ -74,7 +81,7 @@ void Window::evict(Unit& unit) {
 
 void Window::evict_unpinned() {
   for (Unit* unit : std::vector(residents_)) {
-    if (unit->pins == 0) {
+    if (unit->pins == 0 && !unit->arriving) {
       evict(*unit);
     }
   }
@@ -82,7 +89,8 @@ void Window::evict_unpinned() {
 
 void Window::clear() {
   evict_unpinned();
-  if (residents_.empty()) {
+  if (residents_.empty() && arena_.defined()) {
+    streams_.record(arena_);
     arena_.reset();
   }
 }

@@ -10,7 +10,8 @@ namespace lazyshard {
 // reshard. See Note [Stream lifetime].
 class Window {
  public:
-  Window(int64_t capacity, c10::Device device) : capacity_(capacity), device_(device) {}
+  Window(int64_t capacity, c10::Device device, Allocate allocate)
+      : capacity_(capacity), device_(device), allocate_(std::move(allocate)) {}
   ~Window() { clear(); }
 
   // Gives `unit` a buffer, evicting what was used longest ago among the units that `may_evict`
@@ -25,6 +26,8 @@ class Window {
   void clear();
 
   const std::vector<Unit*>& residents() const { return residents_; }
+  // Those that have used any part of it, since the next unit may lie anywhere.
+  StreamUses& streams() { return streams_; }
 
  private:
   void enter(Unit& unit, at::Tensor buffer, int64_t place);
@@ -32,7 +35,9 @@ class Window {
 
   const int64_t capacity_;
   const c10::Device device_;
+  Allocate allocate_;
   at::Tensor arena_;
+  StreamUses streams_;
   std::vector<Unit*> residents_;
 };
 

@@ -8,16 +8,20 @@
 // cast whenever an op reads it. It belongs to one rank, like the plain tensor that it stands for:
 // before it or its source is written, it takes a buffer of its own and becomes that plain tensor.
 //
+// The casts that mixed precision puts in a forward stand for the parameters themselves. They follow
+// their source when it is written, and cannot be written.
+//
 // A parameter that ops read through casts alone travels in the casts' dtype.
 
 namespace lazyshard {
 
 class CastStorage final : public LazyStorage {
  public:
-  CastStorage(ShardedStorage& source, c10::ScalarType dtype)
-      : LazyStorage(source.shard().layout.numel() * static_cast<int64_t>(c10::elementSize(dtype)),
-                    source.device(), "a cast of " + source.shard().name),
+  CastStorage(ShardedStorage& source, c10::ScalarType dtype, bool follows)
+      : LazyStorage(source.shard().layout.numel() * size_of(dtype), source.device(),
+                    "a cast of " + source.shard().name),
         dtype(dtype),
+        follows(follows),
         source_(c10::intrusive_ptr<ShardedStorage>::reclaim_copy(&source)) {}
 
   void release_resources() override {
@@ -41,9 +45,16 @@ class CastStorage final : public LazyStorage {
   }
 
   const c10::ScalarType dtype;
+  const bool follows;
 
  private:
   c10::intrusive_ptr<ShardedStorage> source_;
 };
+
+// The storage of a sharded tensor, or of what a lazy cast is a cast of. Null for any other.
+inline ShardedStorage* source_of(const at::TensorBase& tensor) {
+  const CastStorage* cast = CastStorage::of(tensor);
+  return cast != nullptr ? &cast->source() : ShardedStorage::of(tensor);
+}
 
 }  // namespace lazyshard

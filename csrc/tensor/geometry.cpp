@@ -23,6 +23,11 @@ bool same_geometry(const at::Tensor& a, const at::Tensor& b) {
   return true;
 }
 
+bool lines_up(const at::Tensor& tensor, const at::Tensor& sharded) {
+  return is_whole_view(tensor) && same_geometry(tensor, sharded) &&
+         ShardedStorage::of(tensor)->is_split_like(*ShardedStorage::of(sharded));
+}
+
 at::Tensor as_dense(const at::Tensor& plain) {
   const bool ready = plain.is_non_overlapping_and_dense() && !plain.is_conj() && !plain.is_neg() &&
                      !plain._is_zerotensor();
@@ -37,8 +42,52 @@ at::Tensor flatten_like(const at::Tensor& plain, const at::Tensor& like) {
   return laid_out.as_strided({like.numel()}, {1});
 }
 
+at::Tensor to_shard_order(const at::Tensor& flat, const ChunkLayout& layout) {
+  if (!layout.reorders()) {
+    return flat;
+  }
+  const ChunkLayout::Split& split = *layout.split();
+  return flat.view({split.outer, -1, split.inner}).transpose(0, 1).contiguous().view(-1);
+}
+
+at::Tensor to_memory_order(const at::Tensor& flat, const ChunkLayout& layout) {
+  if (!layout.reorders()) {
+    return flat;
+  }
+  const ChunkLayout::Split& split = *layout.split();
+  return flat.view({-1, split.outer, split.inner}).transpose(0, 1).contiguous().view(-1);
+}
+
 at::Tensor part_of(const at::Tensor& flat, const ChunkLayout& layout, int rank) {
-  return flat.narrow(0, layout.begin(rank), layout.length(rank));
+  if (!layout.reorders()) {
+    return flat.narrow(0, layout.begin(rank), layout.length(rank));
+  }
+  const ChunkLayout::Split& split = *layout.split();
+  const int64_t slice = split.outer * split.inner;
+  return flat.view({split.outer, -1, split.inner})
+      .narrow(1, layout.begin(rank) / slice, layout.length(rank) / slice)
+      .transpose(0, 1)
+      .contiguous()
+      .view(-1);
+}
+
+at::Tensor shaped_as_chunk(const at::Tensor& run, const ChunkLayout& layout, int rank) {
+  const ChunkLayout::Split* split = layout.split();
+  if (split == nullptr) {
+    return run;
+  }
+  std::vector<int64_t> sizes = split->sizes;
+  std::vector<int64_t> strides = split->strides;
+  const int64_t extent = sizes[split->spec.dim];
+  const auto chunks = std::ssize(split->spec.owners);
+  const int64_t step = (extent + chunks - 1) / chunks;
+  const int place = layout.place(rank);
+  for (int64_t& stride : strides) {
+    stride /= extent > 1 && stride > split->inner ? extent : 1;
+  }
+  sizes[split->spec.dim] = place < 0 ? 0 : std::clamp<int64_t>(extent - place * step, 0, step);
+  strides[split->spec.dim] = split->outer * split->inner;
+  return run.as_strided(sizes, strides);
 }
 
 at::Tensor view_onto(const at::Tensor& whole, const at::Tensor& sharded) {

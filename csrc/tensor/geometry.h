@@ -13,6 +13,9 @@ bool is_whole_view(const at::Tensor& tensor);
 // True if equal indices mean equal places in memory order.
 bool same_geometry(const at::Tensor& a, const at::Tensor& b);
 
+// True if `tensor` is a whole view of which each rank has the same elements as of `sharded`.
+bool lines_up(const at::Tensor& tensor, const at::Tensor& sharded);
+
 // Tensor::is_alias_of looks at the data pointers, which a sharded storage refuses.
 inline bool same_storage(const at::Tensor& a, const at::Tensor& b) {
   return a.storage().unsafeGetStorageImpl() == b.storage().unsafeGetStorageImpl();
@@ -25,8 +28,15 @@ at::Tensor as_dense(const at::Tensor& plain);
 // memory order of `like`. A view where possible.
 at::Tensor flatten_like(const at::Tensor& plain, const at::Tensor& like);
 
-// One rank's run of a flat tensor.
+// Between a whole flat tensor's two orders. They copy only if they must. See Note [Shard order].
+at::Tensor to_shard_order(const at::Tensor& flat, const ChunkLayout& layout);
+at::Tensor to_memory_order(const at::Tensor& flat, const ChunkLayout& layout);
+
+// One rank's run of a flat tensor in memory order.
 at::Tensor part_of(const at::Tensor& flat, const ChunkLayout& layout, int rank);
+
+// A rank's run, in the shape of the chunk that it is. Without a spec, the run as it is.
+at::Tensor shaped_as_chunk(const at::Tensor& run, const ChunkLayout& layout, int rank);
 
 // The plain tensor that `sharded` would be if `whole` were its storage.
 at::Tensor view_onto(const at::Tensor& whole, const at::Tensor& sharded);

@@ -43,6 +43,10 @@ void rebind(const at::Tensor& tensor, const at::Tensor& source) {
   if (meta != nullptr && !tensor.options().type_equal(source.options())) {
     meta->grad_accumulator_.reset();
   }
+  lend(tensor, source);
+}
+
+void lend(const at::Tensor& tensor, const at::Tensor& source) {
   tensor.unsafeGetTensorImpl()->shallow_copy_from(source.getIntrusivePtr());
 }
 

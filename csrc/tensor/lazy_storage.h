@@ -56,6 +56,10 @@ at::Tensor make_lazy_tensor(c10::Storage storage, c10::ScalarType dtype, c10::In
 // Points `tensor` at the storage, geometry and keys of `source`, keeping its identity.
 void rebind(const at::Tensor& tensor, const at::Tensor& source);
 
+// The same for a while: a backward that is pending will still find `tensor` once it is itself
+// again.
+void lend(const at::Tensor& tensor, const at::Tensor& source);
+
 // Gives the key to a tensor that came to share a lazy storage without it.
 void restore_key(const at::Tensor& tensor);
 

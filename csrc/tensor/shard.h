@@ -19,11 +19,15 @@ struct Unit;
 // What has been done on behalf of one model. Its gradients and optimizer state count too.
 struct Counters {
   int64_t model = 0;  // Which, among those of this process.
+  std::string_view transport = "c10d";
   std::atomic<int64_t> window_bytes = 0;
   std::atomic<int64_t> gathered_bytes = 0;
   std::atomic<int64_t> peak_gathered_bytes = 0;
   std::atomic<int64_t> gathers = 0;
   std::atomic<int64_t> planned_gathers = 0;
+  std::atomic<int64_t> prefetched_gathers = 0;
+  std::atomic<int64_t> gather_wait_ns = 0;
+  std::atomic<int64_t> reduction_wait_ns = 0;
   std::atomic<int64_t> received_bytes = 0;
   std::atomic<int64_t> requests = 0;
   std::atomic<int64_t> reductions = 0;
@@ -53,11 +57,14 @@ struct Content {
 // One rank's part of one sharded tensor. It outlives the tensor, since peers may still read it.
 // The Ledger changes it; see Note [Versions and fences].
 struct Shard {
-  Shard(std::string name, ChunkLayout layout, at::Tensor data, std::shared_ptr<Counters> counters)
+  // `data` is on the tensor's `device`, or on the host if it is offloaded.
+  Shard(std::string name, ChunkLayout layout, at::Tensor data, c10::Device device,
+        std::shared_ptr<Counters> counters)
       : name(std::move(name)),
-        layout(layout),
+        layout(std::move(layout)),
         dtype(data.scalar_type()),
-        device(data.device()),
+        device(device),
+        offloaded(data.device() != device),
         itemsize(data.element_size()),
         counters(std::move(counters)),
         now{{}, std::move(data), nullptr} {}
@@ -66,8 +73,7 @@ struct Shard {
   int64_t chunk_bytes() const { return layout.chunk() * itemsize; }
   // Where `rank`'s elements lie in a whole tensor of dtype `as`.
   Span part_of(std::byte* whole, int rank, c10::ScalarType as) const {
-    const auto size = static_cast<int64_t>(c10::elementSize(as));
-    return {whole + layout.begin(rank) * size, layout.length(rank) * size};
+    return {whole + layout.begin(rank) * size_of(as), layout.length(rank) * size_of(as)};
   }
   // True if no rank has written it since the last fence, so that every `home` is current.
   bool is_settled() const { return now.stamp.version == settled_version; }
@@ -76,6 +82,7 @@ struct Shard {
   const ChunkLayout layout;
   const c10::ScalarType dtype;
   const c10::Device device;
+  const bool offloaded;
   const int64_t itemsize;
   std::shared_ptr<Counters> counters;
 
@@ -89,12 +96,20 @@ struct Shard {
   bool temporary = false;  // Made in the current collective scope.
   bool freed = false;      // This rank's tensor is gone.
 
+  bool unfilled = false;  // See filling.h.
+  at::Tensor filled;      // Marks, while it is partly filled.
+  bool starting = false;  // It came from the meta device, and training has not begun.
+
   Unit* unit = nullptr;       // What it is gathered with, if anything.
   size_t seat = 0;            // Its index among that unit's members.
   bool used = false;          // An op has read it since the last backward,
   int64_t first_use = 0;      // and when the first did.
   bool read_in_full = false;  // An op has read it, and not a cast of it, since the last backward.
-  c10::ScalarType wanted_as = dtype;  // The dtype that serves its readers.
+  c10::ScalarType wanted_as = dtype;   // The dtype that serves its readers.
+  c10::ScalarType reduced_as = dtype;  // The dtype in which its gradient travels.
+  bool unsynced = false;  // A backward under no_sync has left it a gradient of this rank alone.
+  std::optional<bool> comes_late;  // Whether its gradient has ever come in several parts.
+  bool tied = false;               // Several parameters are views of it.
   bool is_gradient = false;
   std::optional<double> norm;                 // The whole tensor's 2-norm, while it is known.
   std::optional<c10::VariableVersion> edits;  // Counts writes through local_shard's aliases,

@@ -9,6 +9,8 @@ namespace lazyshard {
 class ShardOwner {
  public:
   virtual ~ShardOwner() = default;
+  // This rank's number in the whole job, for messages.
+  virtual int job_rank() const = 0;
   virtual void release(Shard& shard) noexcept = 0;
 };
 
@@ -33,6 +35,12 @@ class ShardedStorage final : public LazyStorage {
   // Null unless `tensor` is sharded.
   static ShardedStorage* of(const at::TensorBase& tensor) {
     return storage_of<ShardedStorage>(tensor);
+  }
+
+  // True if each rank has the same elements of both, in the same kind of memory.
+  bool is_split_like(const ShardedStorage& other) const {
+    return owner_ == other.owner_ && shard_->offloaded == other.shard_->offloaded &&
+           shard_->layout.matches(other.shard_->layout);
   }
 
   ShardOwner& owner() const { return *owner_; }

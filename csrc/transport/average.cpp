@@ -8,10 +8,10 @@
 namespace lazyshard {
 namespace {
 
-template <typename T>
+template <typename Sent, typename T>
 void average_elements(T* out, int64_t count, std::span<const std::byte* const> sources,
                       bool accumulate) {
-  using Sum = at::opmath_type<T>;
+  using Sum = std::common_type_t<at::opmath_type<Sent>, at::opmath_type<T>>;
   constexpr int64_t kBlock = 512;  // The sums stay in the first-level cache.
   const Sum scale = Sum(1) / static_cast<Sum>(sources.size());
   std::array<Sum, kBlock> sums;
@@ -22,7 +22,7 @@ void average_elements(T* out, int64_t count, std::span<const std::byte* const> s
       if (source == nullptr) {
         continue;
       }
-      const T* values = reinterpret_cast<const T*>(source) + first;
+      const Sent* values = reinterpret_cast<const Sent*>(source) + first;
       for (int64_t index = 0; index < length; ++index) {
         sums[index] += static_cast<Sum>(values[index]);
       }
@@ -38,11 +38,18 @@ void average_elements(T* out, int64_t count, std::span<const std::byte* const> s
 }  // namespace
 
 void average_into(const Piece& piece, int rank, std::span<const std::byte* const> sources) {
-  const c10::ScalarType real = c10::toRealValueType(piece.out.scalar_type());
+  if (!piece.out.defined()) {
+    return;
+  }
+  const c10::ScalarType sent = c10::toRealValueType(piece.sent_as);
+  const c10::ScalarType kept = c10::toRealValueType(piece.out.scalar_type());
   std::byte* out = span_of(piece.out).data + piece.begin * piece.out.element_size();
-  AT_DISPATCH_FLOATING_TYPES_AND2(at::kHalf, at::kBFloat16, real, "averaging gradients", [&] {
-    average_elements(reinterpret_cast<scalar_t*>(out),
-                     piece.bytes_on(rank) / int64_t{sizeof(scalar_t)}, sources, piece.accumulate);
+  AT_DISPATCH_FLOATING_TYPES_AND2(at::kHalf, at::kBFloat16, sent, "averaging gradients", [&] {
+    using Sent = scalar_t;
+    AT_DISPATCH_FLOATING_TYPES_AND2(at::kHalf, at::kBFloat16, kept, "averaging gradients", [&] {
+      average_elements<Sent>(reinterpret_cast<scalar_t*>(out), piece.bytes_on(rank) / size_of(sent),
+                             sources, piece.accumulate);
+    });
   });
 }
 

@@ -6,6 +6,7 @@
 
 #include "csrc/device/no_dispatch_guard.h"
 #include "csrc/transport/exchange.h"
+#include "csrc/transport/interrupts.h"
 
 namespace lazyshard {
 namespace {
@@ -14,20 +15,28 @@ using Clock = std::chrono::steady_clock;
 
 constexpr std::chrono::milliseconds kFlushTime{200};
 constexpr std::chrono::milliseconds kSurveyTime{1000};
+constexpr std::chrono::milliseconds kHeartbeat{1000};
 constexpr int kTicksPerPing = 50;
+constexpr int kTicksPerInterruptCheck = 10;
 
 }  // namespace
 
-Channel::Channel(BackendPtr backend, std::chrono::milliseconds timeout)
+Channel::Channel(BackendPtr backend, std::vector<int> job_ranks, std::chrono::milliseconds timeout)
     : backend_(std::move(backend)),
       rank_(backend_ ? backend_->getRank() : 0),
       size_(backend_ ? backend_->getSize() : 1),
+      job_ranks_(std::move(job_ranks)),
       timeout_(timeout),
       ticker_(backend_ ? std::make_unique<Ticker>() : nullptr) {}
 
 Channel::~Channel() {
   close();
   outbox_.clear();  // Unfinished transfers leave their buffers with the channel.
+}
+
+void Channel::link(Channel& other) {
+  linked_ = &other;
+  other.linked_ = this;
 }
 
 void Channel::listen(Handler handler) {
@@ -53,7 +62,7 @@ void Channel::close() {
   outbox_changed_.notify_all();
   service_.join();
   reaper_.join();
-  record_failure(c10::str("rank ", rank_, " has left the job."));
+  record_failure(c10::str("rank ", job_rank(), " has left the job."));
 }
 
 void Channel::serve() {
@@ -75,7 +84,10 @@ void Channel::serve() {
       }
     }
   } catch (const std::exception&) {
-    report(c10::str("rank ", rank_,
+    for (int peer = 0; peer < size_; ++peer) {  // That names the rank, if it can be named.
+      ping(peer);
+    }
+    report(c10::str("rank ", job_rank(),
                     " lost its connection to another rank, which exited or was "
                     "killed. Look for that rank's own error."));
   }
@@ -85,24 +97,38 @@ void Channel::handle(int source, const Message& message) {
   try {
     if (message.type == Message::Type::kAbort) {
       record_failure(message.text);
+      if (linked_ != nullptr) {
+        linked_->report(message.text);
+      }
     } else if (message.type == Message::Type::kQuery) {
       post(source, {.type = Message::Type::kStanding, .text = standing()});
     } else if (message.type == Message::Type::kStanding) {
       const std::lock_guard lock(mutex_);
       standings_[source] = message.text;
-    } else if (message.type != Message::Type::kPing && !failed_) {
+    } else if (message.type != Message::Type::kPing && !failed_ && handler_) {
       handler_(source, message);
     }
   } catch (const std::exception& error) {
-    report(c10::str("rank ", rank_, " could not answer rank ", source, ": ", error.what()));
+    report(c10::str("rank ", job_rank(), " could not answer rank ", job_rank(source), ": ",
+                    error.what()));
   }
 }
 
 void Channel::reap() {
   const NoDispatchGuard hidden;
   std::unique_lock lock(mutex_);
+  auto next_beat = Clock::now() + kHeartbeat;
   while (true) {
-    outbox_changed_.wait(lock, [&] { return closing_ || !outbox_.empty(); });
+    // Each rank watches the next, so a death is found even if those who wait are waiting for
+    // others.
+    if (!outbox_changed_.wait_until(lock, next_beat,
+                                    [&] { return closing_ || !outbox_.empty(); })) {
+      next_beat = Clock::now() + kHeartbeat;
+      lock.unlock();
+      ping((rank_ + 1) % size_);
+      lock.lock();
+      continue;
+    }
     if (closing_) {
       return;
     }
@@ -125,7 +151,18 @@ void Channel::reap() {
   }
 }
 
+// Writing to a dead peer fails.
+void Channel::ping(int peer) {
+  try {
+    if (peer != rank_ && !failed_ && !leaving_) {
+      post(peer, {});
+    }
+  } catch (const c10::Error&) {  // Its loss is on record.
+  }
+}
+
 void Channel::post(int peer, const Message& message) {
+  control_messages_ += message.type != Message::Type::kPing ? 1 : 0;
   std::vector<std::byte> bytes = encode(message);
   const at::Tensor buffer = allocate_bytes(static_cast<int64_t>(bytes.size()), at::kCPU);
   std::copy(bytes.begin(), bytes.end(), span_of(buffer).data);
@@ -173,9 +210,12 @@ void Channel::await(Transfer& transfer, std::string_view doing,
     if (Clock::now() > deadline) {
       fail(survey());
     }
-    // Writing to a dead peer fails, so this finds one even if the wait is not on a socket.
+    awaited_rank_ = transfer.awaited_rank();
     if (++ticks % kTicksPerPing == 0 && transfer.awaited_rank() >= 0) {
-      post(transfer.awaited_rank(), {});
+      ping(transfer.awaited_rank());  // The wait may not be on a socket.
+    }
+    if (ticks % kTicksPerInterruptCheck == 0) {
+      check_for_interrupt();
     }
     if (on_tick) {
       on_tick();
@@ -183,9 +223,30 @@ void Channel::await(Transfer& transfer, std::string_view doing,
   } while (!transfer.poll());
 }
 
-std::string Channel::standing() {
+// A wait that is given up leaves its messages half exchanged, so the job cannot go on.
+void Channel::check_for_interrupt() {
+  try {
+    throw_if_interrupted();
+  } catch (...) {
+    report(c10::str("rank ", job_rank(), " was interrupted while it waited for the others."));
+    throw;
+  }
+}
+
+std::string Channel::waiting() {
   const std::lock_guard lock(mutex_);
-  return c10::str(waiting_.empty() ? "is in the program's own code" : "is waiting ", waiting_,
+  const int peer = awaited_rank_;
+  return c10::str(waiting_,
+                  waiting_.empty() || peer < 0 ? "" : c10::str(" (on rank ", job_rank(peer), ")"));
+}
+
+std::string Channel::standing() {
+  std::string wait = waiting();
+  if (wait.empty() && linked_ != nullptr) {
+    wait = linked_->waiting();
+  }
+  const std::lock_guard lock(mutex_);
+  return c10::str(wait.empty() ? "is in the program's own code" : "is waiting ", wait,
                   ", after fence ", epoch_, " (", position_, ")");
 }
 
@@ -198,11 +259,11 @@ std::string Channel::survey() {
   while (std::ssize(standings_) < size_ && Clock::now() < deadline) {
     outbox_changed_.wait_for(lock, kTick);
   }
-  std::string text = c10::str("rank ", rank_, " timed out after ",
+  std::string text = c10::str("rank ", job_rank(), " timed out after ",
                               std::chrono::duration<double>(timeout_.load()).count(), " s.");
   for (int rank = 0; rank < size_; ++rank) {
     const auto found = standings_.find(rank);
-    text += c10::str("\n  rank ", rank, " ",
+    text += c10::str("\n  rank ", job_rank(rank), " ",
                      found != standings_.end() ? found->second : "does not answer");
   }
   return text +
@@ -228,6 +289,9 @@ void Channel::report(const std::string& reason) noexcept {
   if (!failed_) {
     record_failure(reason);
     post_to_all({.type = Message::Type::kAbort, .text = reason});
+    if (linked_ != nullptr) {
+      linked_->report(reason);
+    }
   }
 }
 
@@ -242,7 +306,7 @@ void Channel::fail(const std::string& reason) {
 }
 
 void Channel::lost(int peer) {
-  fail(c10::str("rank ", peer, " exited or was killed while rank ", rank_,
+  fail(c10::str("rank ", job_rank(peer), " exited or was killed while rank ", job_rank(),
                 " still needed it. Look for that rank's own error."));
 }
 

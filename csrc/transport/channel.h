@@ -31,20 +31,27 @@ class Channel {
  public:
   using Handler = std::function<void(int source, const Message&)>;
 
-  // `backend` is null in a world of one.
-  Channel(BackendPtr backend, std::chrono::milliseconds timeout);
+  // `backend` is null in a world of one. `job_ranks` are the ranks' numbers in the whole job.
+  Channel(BackendPtr backend, std::vector<int> job_ranks, std::chrono::milliseconds timeout);
   ~Channel();
 
   int rank() const { return rank_; }
   int size() const { return size_; }
-  c10d::Backend& backend() { return *backend_; }
+  // What messages call a rank.
+  int job_rank(int rank) const { return job_ranks_[rank]; }
+  int job_rank() const { return job_rank(rank_); }
+  const BackendPtr& backend() const { return backend_; }
   // How many messages other than tensor data this rank has sent.
   int64_t control_messages() const { return control_messages_; }
   BufferPool& pool() { return pool_; }
   void set_timeout(std::chrono::milliseconds timeout) { timeout_ = timeout; }
 
+  // Makes two channels of this rank fail together. Call it before either listens.
+  void link(Channel& other);
   // Starts the service thread. `handler` must not wait for other ranks.
   void listen(Handler handler);
+  // The peers may go from now on, so this rank stops checking that they are there.
+  void expect_departures() { leaving_ = true; }
   // Stops the threads, after a moment for the last messages to leave.
   void close();
 
@@ -53,13 +60,25 @@ class Channel {
   // Drives a transfer that nobody will wait for to its end.
   void finish_later(TransferPtr transfer);
 
-  // Waits until `transfer` completes, the job fails or the timeout passes. `doing` completes the
-  // sentence "rank 0 is waiting ...". `on_tick` is called while it lasts.
+  // Waits until `transfer` completes, the job fails, the timeout passes or the user interrupts.
+  // `doing` completes the sentence "rank 0 is waiting ...". `on_tick` is called while it lasts.
   void await(Transfer& transfer, std::string_view doing, const std::function<void()>& on_tick = {});
 
   // Marks the job as broken, here and on every other rank. The first reason stands.
   void report(const std::string& reason) noexcept;
   [[noreturn]] void fail(const std::string& reason);
+  // Runs a step that the peers count on. If it throws, they are told, rather than left waiting.
+  template <typename Step>
+  auto or_fail(std::string_view doing, Step step) {
+    try {
+      return step();
+    } catch (const std::exception& error) {
+      const std::string_view text = error.what();
+      report(c10::str("rank ", job_rank(), " failed during ", doing, ": ",
+                      text.substr(0, text.find('\n'))));
+      throw;
+    }
+  }
   bool failed() const { return failed_; }
   void check();
 
@@ -71,15 +90,20 @@ class Channel {
 
   void serve();
   void reap();
+  void ping(int peer);
+  void check_for_interrupt();
   void handle(int source, const Message& message);
   void record_failure(const std::string& reason);
   [[noreturn]] void lost(int peer);
+  std::string waiting();
   std::string standing();
   std::string survey();
 
   BackendPtr backend_;
   const int rank_;
   const int size_;
+  const std::vector<int> job_ranks_;
+  Channel* linked_ = nullptr;
   std::atomic<std::chrono::milliseconds> timeout_;
   std::atomic<int64_t> control_messages_ = 0;
   BufferPool pool_;
@@ -92,11 +116,13 @@ class Channel {
   std::vector<c10::intrusive_ptr<c10d::Work>> abandoned_works_;
   std::vector<at::Tensor> abandoned_buffers_;
   std::map<int, std::string> standings_;
-  std::string_view position_ = "joining";
+  std::string position_ = "joining";
   std::string_view waiting_;
+  std::atomic<int> awaited_rank_ = -1;
   int64_t epoch_ = 0;
   std::string failure_;
   std::atomic<bool> failed_ = false;
+  std::atomic<bool> leaving_ = false;
   std::atomic<bool> closing_ = false;
 
   std::unique_ptr<Ticker> ticker_;

@@ -9,6 +9,8 @@
 #include <numeric>
 #include <random>
 
+#include "csrc/device/fast_paths.h"
+
 namespace lazyshard {
 namespace {
 
@@ -31,12 +33,12 @@ GroupPtr make_gloo_group(const StorePtr& store, int rank, int size) {
 }
 
 StorePtr fresh_store(c10d::ProcessGroup& group, c10::Device device) {
-  BackendPtr backend = backend_for(group, at::kCPU);
-  if (backend) {
+  if (backend_for(group, at::kCPU)) {
     device = at::kCPU;
-  } else {
-    backend = backend_for(group, device);
+  } else if (!backend_for(group, device) && !group.getDeviceTypes().empty()) {
+    device = group.getBoundDeviceId().value_or(group.getDeviceTypes().front());
   }
+  const BackendPtr backend = backend_for(group, device);
   TORCH_CHECK(backend, "lazyshard: the tensors of rank ", group.getRank(), " are on ", device,
               ", which the process group does not serve. Move them to its device first.");
   std::random_device random;
@@ -78,7 +80,21 @@ BackendPtr private_backend(c10d::ProcessGroup& group, c10::Device device, const 
   if (auto* gloo = dynamic_cast<c10d::ProcessGroupGloo::Options*>(options.get())) {
     gloo->threads = 1;  // In torch 2.15, workers that finish together race on a status string.
   }
+  prefer_high_priority(*options);
   return backend->split(store, everyone, options);
+}
+
+std::vector<int> job_ranks_of(c10d::ProcessGroup& group) {
+  std::vector<int> ranks(group.getSize());
+  std::iota(ranks.begin(), ranks.end(), 0);
+  try {
+    const auto listed = group.getDefaultBackend()->getBackendOptions()->global_ranks_in_group;
+    if (listed.size() == ranks.size()) {  // The default group lists none.
+      ranks.assign(listed.begin(), listed.end());
+    }
+  } catch (const c10::Error&) {  // Backends need not tell.
+  }
+  return ranks;
 }
 
 std::chrono::milliseconds timeout_of(c10d::ProcessGroup& group) {

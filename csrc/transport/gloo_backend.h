@@ -22,6 +22,9 @@ BackendPtr private_gloo(c10d::ProcessGroup& group, const StorePtr& store);
 // Collective. A communicator of the group's own backend for `device`, with an order of its own.
 BackendPtr private_backend(c10d::ProcessGroup& group, c10::Device device, const StorePtr& store);
 
+// The numbers that the group's ranks have in the whole job.
+std::vector<int> job_ranks_of(c10d::ProcessGroup& group);
+
 std::chrono::milliseconds timeout_of(c10d::ProcessGroup& group);
 
 }  // namespace lazyshard

@@ -16,7 +16,7 @@ bool is_away(const Shard& shard) {
 void go_home(Shard& shard) {
   shard.home.copy_(shard.now.data);
   shard.now.data = shard.home;
-  shard.now.written = mark_stream(shard.device);
+  shard.now.written = mark_stream(shard.now.data.device());
 }
 
 }  // namespace
@@ -33,7 +33,7 @@ void Ledger::add(const ShardPtr& shard, std::string_view op) {
   const std::lock_guard lock(mutex_);
   shard->id = next_id_++;
   shard->now.stamp.history = mix(shard->layout.numel(), static_cast<uint64_t>(shard->dtype));
-  shard->now.written = mark_stream(shard->device);
+  shard->now.written = mark_stream(shard->now.data.device());
   shard->settled_version = -1;
   shards_.push_back(shard);
   record(*shard, op, hash_text(op));
@@ -63,8 +63,9 @@ void Ledger::end_write(std::span<Shard* const> shards) {
   const std::lock_guard lock(mutex_);
   const Shard* previous = nullptr;
   for (Shard* shard : shards) {
-    const bool shared = previous != nullptr && previous->device == shard->device;
-    shard->now.written = shared ? previous->now.written : mark_stream(shard->device);
+    const bool shared =
+        previous != nullptr && previous->now.data.device() == shard->now.data.device();
+    shard->now.written = shared ? previous->now.written : mark_stream(shard->now.data.device());
     shard->writing = false;
     previous = shard;
   }
@@ -86,7 +87,9 @@ void Ledger::release(Shard& shard) {
 void Ledger::move_home(Shard& shard, at::Tensor home) {
   const std::lock_guard lock(mutex_);
   shard.home = std::move(home);
-  go_home(shard);
+  if (is_away(shard)) {
+    go_home(shard);
+  }
 }
 
 Ledger::Lookup Ledger::find(int64_t epoch, const Wanted& wanted) {
@@ -129,7 +132,7 @@ Ledger::Account Ledger::open_fence() {
   return account;
 }
 
-void Ledger::settle(const std::vector<bool>& held_anywhere) {
+void Ledger::settle(const std::vector<bool>& held_anywhere, bool pausing) {
   const std::lock_guard lock(mutex_);
   journal_.clear();
   digest_ = 0;
@@ -138,16 +141,18 @@ void Ledger::settle(const std::vector<bool>& held_anywhere) {
     Shard& shard = *shards_[index];
     shard.retired.clear();
     shard.read = shard.temporary = false;
-    if (!held_anywhere[index]) {
+    if (!held_anywhere[index] && !(pausing && shard.unit != nullptr)) {
       shard.now.data.reset();
       shard.home.reset();
       shard.unit = nullptr;
       continue;
     }
-    if (is_away(shard)) {
+    if (!pausing && is_away(shard)) {
       go_home(shard);
     }
-    shard.settled_version = shard.writing ? -1 : shard.now.stamp.version;
+    if (!pausing) {
+      shard.settled_version = shard.writing ? -1 : shard.now.stamp.version;
+    }
     std::swap(shards_[kept++], shards_[index]);
   }
   shards_.resize(kept);

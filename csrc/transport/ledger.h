@@ -49,8 +49,9 @@ class Ledger {
     bool away_from_home;
   };
   Account open_fence();
-  // Returns data to its homes, and forgets what is retired or held by no rank.
-  void settle(const std::vector<bool>& held_anywhere);
+  // Returns data to its homes, and forgets what is retired or held by no rank. A pause
+  // leaves the homes alone, since the plan that reads them goes on.
+  void settle(const std::vector<bool>& held_anywhere, bool pausing);
   void start_epoch();
 
   int64_t epoch() const { return epoch_; }

@@ -32,11 +32,12 @@ Slip merge_slips(Slip a, const Slip& b) {
 }
 
 [[noreturn]] void explain_disagreement(Channel& channel, Ledger& ledger, std::string_view topic) {
-  const int rank = channel.rank();
+  const int rank = channel.job_rank();
+  const int leader = channel.job_rank(0);
   std::string reason =
       first_difference(channel, {std::string(topic)}, [&](auto& first, auto& mine) {
         return c10::str(
-            "rank 0 is at ", first, " while rank ", rank, " is at ", mine,
+            "rank ", leader, " is at ", first, " while rank ", rank, " is at ", mine,
             ". Every rank must make the same backward() calls, optimizer steps and writes "
             "to sharded tensors, in the same order.");
       });
@@ -45,8 +46,8 @@ Slip merge_slips(Slip a, const Slip& b) {
       const auto said = [](const std::string& line) {
         return line.empty() ? "no further write" : line;
       };
-      return c10::str("before ", topic, ", rank 0 made ", said(first), " where rank ", rank,
-                      " made ", said(mine),
+      return c10::str("before ", topic, ", rank ", leader, " made ", said(first), " where rank ",
+                      rank, " made ", said(mine),
                       ". Every rank must make the same writes to sharded tensors.");
     });
   }

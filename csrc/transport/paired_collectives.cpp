@@ -61,7 +61,8 @@ TransferPtr PairedCollectives::reduce(std::vector<Piece> pieces) {
   int64_t zero_bytes = 0;
   for (const Piece& piece : pieces) {
     exchange->keep(piece.dense);
-    zero_bytes = std::max(zero_bytes, piece.dense.defined() ? 0 : piece.bytes_on(0));
+    zero_bytes =
+        std::max(zero_bytes, piece.dense.defined() ? 0 : piece.length * size_of(piece.sent_as));
   }
   std::byte* zeros = nullptr;
   if (zero_bytes > 0) {

@@ -17,19 +17,26 @@ void Parcel::send_as(std::span<const c10::ScalarType> dtypes) {
     const Shard& shard = *members[index].shard;
     const bool copied =
         any_narrow && (dtypes[index] != shard.dtype || shard.chunk_bytes() < kPackBelow);
-    sizes.push_back(
-        copied ? shard.layout.chunk() * static_cast<int64_t>(c10::elementSize(dtypes[index])) : 0);
+    sizes.push_back(copied ? members[index].home.numel() * size_of(dtypes[index]) : 0);
   }
   const std::vector<int64_t> offsets = packed_offsets(sizes);
-  const at::Tensor copies = allocate_bytes(offsets.back(), device());
+  const at::Tensor copies =
+      is_offloaded() ? allocate_pinned(offsets.back()) : allocate_bytes(offsets.back(), device());
   for (size_t index = 0; index < members.size(); ++index) {
     Member& member = members[index];
     const bool at_home = sizes[index] == 0 && dtypes[index] == member.shard->dtype;
-    member.sent = at_home ? member.home
-                          : alias({span_of(copies).data + offsets[index], sizes[index]},
-                                  dtypes[index], copies);
+    member.sent =
+        at_home ? member.home : copies.narrow(0, offsets[index], sizes[index]).view(dtypes[index]);
     member.sent_version = -1;
   }
+}
+
+int64_t Parcel::sent_bytes() const {
+  int64_t total = 0;
+  for (const Member& member : members) {
+    total += round_up(static_cast<int64_t>(member.sent.nbytes()), kPackAlignment);
+  }
+  return total;
 }
 
 void Parcel::refresh() {

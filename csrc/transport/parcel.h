@@ -6,20 +6,26 @@
 
 namespace lazyshard {
 
-// Shards that are gathered together, into one buffer. Every rank sends a full chunk of each.
+// Shards that are gathered together, into one buffer. Every owner sends a full chunk of each.
 class Parcel {
  public:
   struct Member {
     ShardPtr shard;
-    int64_t whole_offset;  // Where it goes in the buffer, which has room for its own dtype.
+    int64_t whole_offset;  // Where it goes in the buffer,
+    c10::ScalarType room;  // which has room for this dtype: its own, or mixed precision's.
     at::Tensor home;       // This rank's chunk, padding included.
     at::Tensor sent;       // What travels: `home`, or a copy, perhaps of a narrower dtype.
     int64_t sent_version = -1;
 
+    // The dtype in which it should travel.
+    c10::ScalarType wanted() const {
+      return room == shard->dtype && size_of(shard->wanted_as) < shard->itemsize ? shard->wanted_as
+                                                                                 : room;
+    }
     // Where `rank`'s chunk lands.
     Span chunk_in(const at::Tensor& buffer, int rank) const {
-      const auto size = static_cast<int64_t>(sent.nbytes());
-      return {span_of(buffer).data + whole_offset + rank * size, size};
+      const int64_t size = shard->layout.padded_length(rank) * sent.element_size();
+      return {span_of(buffer).data + whole_offset + shard->layout.place(rank) * size, size};
     }
   };
 
@@ -29,6 +35,9 @@ class Parcel {
   void refresh();
 
   c10::Device device() const { return members.front().shard->device; }
+  bool is_offloaded() const { return members.front().shard->offloaded; }
+  // What this rank sends, with each member aligned.
+  int64_t sent_bytes() const;
 
   // The short members of what is sent lie as packed_offsets() says.
   std::vector<Member> members;

@@ -23,13 +23,33 @@ void PlannedLane::start(int64_t epoch, std::vector<Slot> slots) {
   taken_.assign(slots_.size(), false);
   joined_ = 0;
   nudged_through_ = -1;
+  mark_ready();
   if (early_nudge_.type == Message::Type::kNudge && early_nudge_.epoch == epoch) {
     join_through(early_nudge_.number);
   }
 }
 
+void PlannedLane::mark_ready() {
+  ready_.clear();
+  for (const Slot& slot : slots_) {
+    if (const c10::Device device = slot.parcel->device(); !ready_.contains(device)) {
+      ready_.emplace(device, mark_stream(device));
+    }
+  }
+}
+
 TransferPtr PlannedLane::discard(int slot) {
   const auto [parcel, collectives] = slots_[slot];
+  // The training stream may be behind a collective that waits for the very peer that asks for this.
+  const OnSideStream on_side(Side::kService, parcel->device(), ready_.at(parcel->device()));
+  // A broadcast sends from the buffer, so the next gather must not write to it meanwhile.
+  const auto broadcasts = [](const Parcel::Member& member) {
+    return !member.shard->layout.is_in_rank_order();
+  };
+  if (!collectives->separates_offers() && std::ranges::any_of(parcel->members, broadcasts)) {
+    taken_[slot] = true;
+    return collectives->gather(*parcel, slot, allocate_bytes(parcel->bytes, parcel->device()));
+  }
   if (!waste_.defined() || waste_.numel() < parcel->bytes || waste_.device() != parcel->device()) {
     waste_ = allocate_bytes(parcel->bytes, parcel->device());
   }
@@ -40,8 +60,11 @@ TransferPtr PlannedLane::discard(int slot) {
 void PlannedLane::join_before(int64_t end) {
   for (; joined_ < std::min(end, std::ssize(slots_)); ++joined_) {
     const auto [parcel, collectives] = slots_[joined_];
-    unclaimed_.push_back(collectives->separates_offers() ? collectives->offer(*parcel, joined_)
-                                                         : discard(joined_));
+    if (collectives->separates_offers()) {
+      offers_.push_back(collectives->offer(*parcel, joined_));
+    } else {
+      discarded_.push_back(discard(joined_));
+    }
   }
 }
 
@@ -62,15 +85,16 @@ TransferPtr PlannedLane::claim(int slot, const at::Tensor& buffer) {
   const auto [parcel, collectives] = slots_[slot];
   if (!collectives->separates_offers()) {
     join_before(slot);
-    ++joined_;
   }
-  taken_[slot] = true;
   TransferPtr transfer = collectives->gather(*parcel, slot, buffer);
+  joined_ += collectives->separates_offers() ? 0 : 1;
+  taken_[slot] = true;
   join_through(slot);
   return transfer;
 }
 
 void PlannedLane::nudge(int slot) {
+  const std::lock_guard lock(mutex_);
   if (slot > nudged_through_) {
     nudged_through_ = slot;
     channel_.post_to_all({Message::Type::kNudge, epoch_, slot});
@@ -116,10 +140,27 @@ void PlannedLane::finish(int64_t reach) {
       channel_.await(*discard(slot), kGathering);
     }
   }
-  for (const TransferPtr& transfer : std::exchange(unclaimed_, {})) {
-    channel_.await(*transfer, kGathering);
+  for (auto* transfers : {&offers_, &discarded_}) {
+    for (const TransferPtr& transfer : std::exchange(*transfers, {})) {
+      channel_.await(*transfer, kGathering);
+    }
   }
   waste_.reset();
+}
+
+void PlannedLane::pause(int64_t reach) {
+  std::unique_lock lock(mutex_);
+  join_before(reach);
+  const std::vector<TransferPtr> transfers = std::exchange(discarded_, {});
+  lock.unlock();
+  for (const TransferPtr& transfer : transfers) {
+    channel_.await(*transfer, kGathering);
+  }
+}
+
+void PlannedLane::resume() {
+  const std::lock_guard lock(mutex_);
+  mark_ready();
 }
 
 }  // namespace lazyshard

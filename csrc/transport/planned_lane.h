@@ -23,6 +23,7 @@ class PlannedLane {
 
   explicit PlannedLane(Channel& channel) : channel_(channel) {}
 
+  // What the slots send is ready once the current stream has come this far.
   void start(int64_t epoch, std::vector<Slot> slots);
 
   // Starts the gather of `slot` into `buffer`. Null if this rank has had to pass that slot already.
@@ -32,6 +33,10 @@ class PlannedLane {
   // How many slots this rank has joined. finish() takes the most that any rank has.
   int64_t reach();
   void finish(int64_t reach);
+  // Around a pause, in which shards are written while the plan goes on: ends the collectives that
+  // are reading them, and orders later ones after the writes.
+  void pause(int64_t reach);
+  void resume();
 
   void handle_nudge(const Message& nudge);
 
@@ -40,6 +45,7 @@ class PlannedLane {
   void join_through(int64_t slot);
   TransferPtr discard(int slot);
   void nudge(int slot);
+  void mark_ready();
 
   Channel& channel_;
   std::mutex mutex_;
@@ -47,8 +53,10 @@ class PlannedLane {
   std::vector<Slot> slots_;
   std::vector<bool> taken_;
   int joined_ = 0;
-  int nudged_through_ = -1;
-  std::vector<TransferPtr> unclaimed_;
+  std::atomic<int> nudged_through_ = -1;
+  std::vector<TransferPtr> offers_;
+  std::vector<TransferPtr> discarded_;
+  std::unordered_map<c10::Device, StreamPoint> ready_;
   at::Tensor waste_;
   Message early_nudge_;
 };

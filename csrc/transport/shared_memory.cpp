@@ -55,7 +55,7 @@ SharedMemory share_memory(Channel& channel, int64_t size) {
   SharedMemory memory;
   const auto blocked = [&](const char* step) {
     if (memory) {
-      memory.obstacle = c10::str("rank ", channel.rank(), " could not ", step, " (",
+      memory.obstacle = c10::str("rank ", channel.job_rank(), " could not ", step, " (",
                                  c10::utils::str_error(errno), ")");
     }
   };
@@ -74,8 +74,8 @@ SharedMemory share_memory(Channel& channel, int64_t size) {
   broadcast(channel, {reinterpret_cast<std::byte*>(&origin), sizeof(origin)}, "to share memory");
 
   if (origin.space != process_space()) {
-    memory.obstacle =
-        c10::str("ranks 0 and ", channel.rank(), " are on different hosts or containers");
+    memory.obstacle = c10::str("ranks ", channel.job_rank(0), " and ", channel.job_rank(),
+                               " are on different hosts or containers");
   } else if (channel.rank() != 0) {
     const std::string path = c10::str("/proc/", origin.process, "/fd/", origin.descriptor);
     descriptor = open(path.c_str(), O_RDWR | O_CLOEXEC);

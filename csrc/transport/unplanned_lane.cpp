@@ -29,7 +29,7 @@ Message UnplannedLane::make_request(Message::Type type, std::span<const Target> 
   Message request{type, ledger_.epoch(), tags::kFirstReply + requests_++ % tags::kReplies,
                   ledger_.writes()};
   for (const auto& [shard, offset, dtype] : targets) {
-    TORCH_CHECK(!shard->writing, "lazyshard: rank ", channel_.rank(), " read ", shard->name,
+    TORCH_CHECK(!shard->writing, "lazyshard: rank ", channel_.job_rank(), " read ", shard->name,
                 " while it was being written. Read gradients once backward() has returned.");
     ledger_.mark_read(*shard);
     request.shards.push_back({shard->id, shard->now.stamp, static_cast<int64_t>(dtype)});
@@ -43,15 +43,16 @@ TransferPtr UnplannedLane::fetch(std::span<const Target> targets, const at::Tens
   auto exchange = std::make_unique<Exchange>(channel_);
   exchange->keep(buffer);
   // Where the peers' parts land: in place, or for an accelerator on the host first.
+  std::vector<std::pair<at::Tensor, at::Tensor>> uploads;  // To and from.
   const auto land = [&](const Target& target, int peer) {
     const Span place =
         target.shard->part_of(span_of(buffer).data + target.offset, peer, target.dtype);
     if (buffer.is_cpu()) {
       return place;
     }
-    const at::Tensor host = allocate_bytes(place.size, at::kCPU);
+    const at::Tensor host = allocate_pinned(place.size);
     exchange->keep(host);
-    exchange->then([host, to = alias(place, at::kByte, buffer)] { to.copy_(host); });
+    uploads.emplace_back(alias(place, at::kByte, buffer), host);
     return span_of(host);
   };
   in_requests(targets.size(), [&](size_t first, size_t count) {
@@ -71,11 +72,23 @@ TransferPtr UnplannedLane::fetch(std::span<const Target> targets, const at::Tens
   });
   for (const auto& [shard, offset, dtype] : targets) {
     const Span mine = shard->part_of(span_of(buffer).data + offset, channel_.rank(), dtype);
-    if (dtype == shard->dtype) {
+    if (shard->offloaded) {  // A copy, since the shard may be written before the upload.
+      const at::Tensor host = allocate_pinned(mine.size).view(dtype).copy_(shard->now.data);
+      uploads.emplace_back(alias(mine, dtype, buffer), host);
+    } else if (dtype == shard->dtype) {
       copy_bytes(mine.data, span_of(shard->now.data), shard->device);
     } else {
       alias(mine, dtype, buffer).copy_(shard->now.data);
     }
+  }
+  if (!buffer.is_cpu()) {
+    exchange->then([uploads, device = buffer.device(), started = mark_stream(buffer.device())] {
+      const OnSideStream on_side(Side::kUpload, device, started);
+      for (const auto& [to, from] : uploads) {
+        to.copy_(from, /*non_blocking=*/true);
+      }
+      mark_stream(device)->synchronize();
+    });
   }
   return exchange;
 }
@@ -117,6 +130,9 @@ std::vector<double> UnplannedLane::norms(std::span<Shard* const> shards, double 
 }
 
 void UnplannedLane::handle(int source, const Message& request) {
+  if (request.number < tags::kFirstReply || request.number >= tags::kFirstReply + tags::kReplies) {
+    return;
+  }
   const std::lock_guard lock(mutex_);
   if (Request pending{source, request}; !try_answer(pending)) {
     early_.push_back(std::move(pending));
@@ -146,11 +162,11 @@ bool UnplannedLane::try_answer(const Request& request) {
     }
     channel_.report(
         found.state == State::kGone
-            ? c10::str("rank ", request.source, " read ", found.name, " after rank ",
-                       channel_.rank(),
+            ? c10::str("rank ", channel_.job_rank(request.source), " read ", found.name,
+                       " after rank ", channel_.job_rank(),
                        " had overwritten or freed it. Inside optimizer.step() and "
                        "lazyshard.collective() every rank must run the same ops; read it outside.")
-            : c10::str("ranks ", request.source, " and ", channel_.rank(),
+            : c10::str("ranks ", channel_.job_rank(request.source), " and ", channel_.job_rank(),
                        " made different writes to ", found.name,
                        ". Every rank must make the same writes to sharded tensors."));
     return true;

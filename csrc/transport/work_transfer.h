@@ -2,42 +2,69 @@
 
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
+#include <deque>
 #include <functional>
 #include <thread>
 
+#include "csrc/device/streams.h"
 #include "csrc/transport/transfer.h"
 
 namespace lazyshard {
 
-// A backend's collective.
+using WorkPtr = c10::intrusive_ptr<c10d::Work>;
+
+// A backend's collectives, and what follows them on the device.
 //
 // The host waits too, not just the stream. That keeps it at most one unit ahead of the device, so
-// memory stays bounded, and lets it notice a peer that has not joined.
+// memory stays bounded, and lets it notice a peer that has not joined. See Note [Stream lifetime].
 class WorkTransfer : public Transfer {
  public:
-  WorkTransfer(c10::intrusive_ptr<c10d::Work> work, std::function<void()> finish)
-      : work_(std::move(work)), finish_(std::move(finish)) {}
+  // It starts when all before it has ended, and returns the point at which it will have.
+  using Step = std::function<StreamPoint()>;
+
+  WorkTransfer() = default;
+  explicit WorkTransfer(WorkPtr work) { add(std::move(work)); }
+
+  void add(WorkPtr work) { works_.push_back(std::move(work)); }
+  void then(Step step) { steps_.push_back(std::move(step)); }
+  // Keeps memory from being freed or reused until the end.
+  const at::Tensor& keep(at::Tensor memory) { return memory_.emplace_back(std::move(memory)); }
 
   bool poll() override {
     const auto deadline = std::chrono::steady_clock::now() + kTick;
-    while (work_ && !work_->isCompleted()) {
+    while (!advance()) {
       if (std::chrono::steady_clock::now() > deadline) {
         return false;
       }
       std::this_thread::sleep_for(std::chrono::microseconds(20));
     }
-    if (work_) {
-      std::exchange(work_, {})->wait();
-    }
-    if (finish_) {
-      std::exchange(finish_, {})();
-    }
     return true;
   }
 
  private:
-  c10::intrusive_ptr<c10d::Work> work_;
-  std::function<void()> finish_;
+  bool advance() {
+    for (; !works_.empty(); works_.pop_front()) {
+      if (!works_.front()->isCompleted()) {
+        return false;
+      }
+      works_.front()->wait();
+    }
+    while (!point_ || point_->query()) {
+      point_.reset();
+      if (steps_.empty()) {
+        memory_.clear();
+        return true;
+      }
+      point_ = steps_.front()();
+      steps_.pop_front();
+    }
+    return false;
+  }
+
+  std::deque<WorkPtr> works_;
+  std::deque<Step> steps_;
+  StreamPoint point_;
+  std::deque<at::Tensor> memory_;
 };
 
 }  // namespace lazyshard

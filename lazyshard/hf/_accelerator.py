@@ -14,9 +14,8 @@ import torch.distributed as dist
 from accelerate import utils
 from torch import nn
 
-from lazyshard import _checkpoint
+from lazyshard import _checkpoint, _pointer_users, _trainers
 from lazyshard._tensor import is_sharded
-from lazyshard.hf import _common
 
 OPTIMIZER_SHARDS = "optimizer_shards"
 
@@ -87,7 +86,7 @@ class Accelerator(accelerate.Accelerator):
     def __init__(
         self, *args: Any, shard_options: Mapping[str, Any] | None = None, **kwargs: Any
     ) -> None:
-        self._shard_options = _common.checked_options(shard_options)
+        self._shard_options = _trainers.checked_options(shard_options)
         given = inspect.signature(super().__init__).bind(*args, **kwargs).arguments
         check_no_rivals({name: given.get(name) for name in _RIVAL_ARGUMENTS})
         super().__init__(*args, **kwargs)
@@ -103,7 +102,7 @@ class Accelerator(accelerate.Accelerator):
     ) -> nn.Module:
         """Shards `model` in place, onto this rank's device. Every rank must call it."""
         moves = self.device_placement if device_placement is None else device_placement
-        _common.ensure_sharded(model, self.device if moves else None, self._shard_options)
+        _trainers.ensure_sharded(model, self.device if moves else None, self._shard_options)
         # Evaluation mode leaves out DDP, and keeps autocast and compilation.
         return super().prepare_model(model, device_placement=False, evaluation_mode=True)
 
@@ -121,7 +120,7 @@ class Accelerator(accelerate.Accelerator):
         state = super().get_state_dict(model, unwrap)
         if self._is_in_state_io and not self._writes_files:
             return dict(state)  # accelerate reads the pointers of an OrderedDict on every rank.
-        whole: dict[str, Any] = _common.on_host(state)
+        whole: dict[str, Any] = _pointer_users.on_host(state)
         return whole
 
     def save_model(self, *args: Any, **kwargs: Any) -> None:
@@ -145,7 +144,7 @@ class Accelerator(accelerate.Accelerator):
         with self._state_io():
             folder = Path(super().save_state(*args, **kwargs))
         for index, optimizer in enumerate(self._optimizers):
-            _common.save_optimizer(folder / _numbered(OPTIMIZER_SHARDS, index), optimizer)
+            _trainers.save_optimizer(folder / _numbered(OPTIMIZER_SHARDS, index), optimizer)
         return folder
 
     def load_state(self, *args: Any, strict: bool = True, **kwargs: Any) -> None:
@@ -160,7 +159,7 @@ class Accelerator(accelerate.Accelerator):
             for index, optimizer in enumerate(optimizers):
                 shards = folder / _numbered(OPTIMIZER_SHARDS, index)
                 whole = folder / f"{_numbered(utils.OPTIMIZER_NAME, index)}.bin"
-                _common.load_optimizer(shards if shards.exists() else whole, optimizer)
+                _trainers.load_optimizer(shards if shards.exists() else whole, optimizer)
 
         # As the last hook, it gets the models that the user's hooks have left.
         with self._state_io(), self.register_load_state_pre_hook(load):

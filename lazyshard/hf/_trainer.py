@@ -9,36 +9,13 @@ import transformers
 from torch import nn
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
-from lazyshard.hf import _common
+from lazyshard import _pointer_users, _trainers
 from lazyshard.hf._accelerator import (
     OPTIMIZER_SHARDS,
     Accelerator,
     check_no_rivals,
     check_sees_all_ranks,
 )
-
-
-def _frozen_base(model: nn.Module) -> set[str]:
-    """The entries of a PEFT model that its adapters' files cannot hold."""
-    adapters = set(getattr(model, "peft_config", None) or ())
-    if not adapters:
-        return set()
-    getters = (getattr(model, f"get_{end}_embeddings", lambda: None) for end in ("input", "output"))
-    embeddings = {id(p) for get in getters if (layer := get()) for p in layer.parameters()}
-    return {
-        name
-        for name, p in model.named_parameters()
-        if not p.requires_grad
-        and p.ndim > 1
-        and id(p) not in embeddings
-        and adapters.isdisjoint(name.split("."))
-    }
-
-
-def _weights_to_save(model: nn.Module) -> dict[str, Any]:
-    state, unused = model.state_dict(), _frozen_base(model)
-    state.update(_common.on_host({name: t for name, t in state.items() if name not in unused}))
-    return state
 
 
 class Trainer(transformers.Trainer):
@@ -54,7 +31,7 @@ class Trainer(transformers.Trainer):
     def __init__(
         self, *args: Any, shard_options: Mapping[str, Any] | None = None, **kwargs: Any
     ) -> None:
-        self._shard_options = _common.checked_options(shard_options)
+        self._shard_options = _trainers.checked_options(shard_options)
         super().__init__(*args, **kwargs)
 
     def create_accelerator_and_postprocess(self) -> None:
@@ -71,17 +48,17 @@ class Trainer(transformers.Trainer):
         self.accelerator._shard_options = self._shard_options
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
-        _common.ensure_sharded(model, device, self._shard_options)
+        _trainers.ensure_sharded(model, device, self._shard_options)
 
     def _save(self, output_dir: str | None = None, state_dict: dict | None = None) -> None:
         if self.args.should_save and state_dict is None:
             assert self.model is not None
-            state_dict = _weights_to_save(self.model)
+            state_dict = _pointer_users.weights_to_save(self.model)
         super()._save(output_dir, state_dict)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         assert self.optimizer is not None and self.lr_scheduler is not None
-        _common.save_optimizer(Path(output_dir, OPTIMIZER_SHARDS), self.optimizer)
+        _trainers.save_optimizer(Path(output_dir, OPTIMIZER_SHARDS), self.optimizer)
         if self.args.should_save:
             torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
 
@@ -91,6 +68,6 @@ class Trainer(transformers.Trainer):
         assert self.optimizer is not None and self.lr_scheduler is not None
         paths = (Path(checkpoint, name) for name in (OPTIMIZER_SHARDS, OPTIMIZER_NAME))
         if path := next(filter(Path.exists, paths), None):  # There is none under save_only_model.
-            _common.load_optimizer(path, self.optimizer)
+            _trainers.load_optimizer(path, self.optimizer)
             schedule = torch.load(Path(checkpoint, SCHEDULER_NAME), weights_only=True)
             self.lr_scheduler.load_state_dict(schedule)

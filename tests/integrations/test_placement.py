@@ -7,7 +7,7 @@ from torch import nn
 
 import lazyshard
 from integrations.common import all_sharded, assert_same, moments, weights
-from lazyshard.hf import _common
+from lazyshard import _pointer_users, _trainers
 
 
 class Metric(nn.Module):
@@ -32,23 +32,26 @@ def test_places_trains_and_saves_through_the_host():
     for options in {}, {"cpu_offload": True}:
         model, device = build(), rank_device()
         for _ in range(2):  # The second finds it sharded.
-            _common.ensure_sharded(model, device, options)
+            _trainers.ensure_sharded(model, device, options)
         assert all_sharded(model.parameters())
         assert model[0].metric.total.device == model[1].running_mean.device == device
-        state = _common.on_host(model.state_dict())
+        state = _pointer_users.on_host(model.state_dict())
         assert_same(dict(state), weights(build()), check_device=False)  # Buffers stay.
         assert state["0.weight"] is state["2.weight"] and state["0.weight"].is_cpu
         optimizer = torch.optim.Adam(model.parameters())
         model(torch.randn(3, 4)).sum().backward()
         optimizer.step()
 
-        saved, fresh = _common.on_host(optimizer.state_dict()), torch.optim.Adam(model.parameters())
-        _common.load_optimizer_state(fresh, saved)
+        saved, fresh = (
+            _pointer_users.on_host(optimizer.state_dict()),
+            torch.optim.Adam(model.parameters()),
+        )
+        _trainers.load_optimizer_state(fresh, saved)
         assert all_sharded(moments(fresh))
-        assert_same(_common.on_host(fresh.state_dict())["state"], saved["state"])
+        assert_same(_pointer_users.on_host(fresh.state_dict())["state"], saved["state"])
 
 
 @on_ranks(2, transports=["c10d"], device="sim")
 def test_refuses_a_model_that_is_sharded_on_another_device():
     with pytest.raises(ValueError, match="sharded on cpu, and the trainer runs on sim"):
-        _common.ensure_sharded(lazyshard.shard(build()), rank_device(), {})
+        _trainers.ensure_sharded(lazyshard.shard(build()), rank_device(), {})

@@ -75,6 +75,30 @@ TEST(Team, RanksAtDifferentFencesAllSayWhich) {
   });
 }
 
+TEST(Team, SeveralThreadsPinThroughOneSmallWindow) {
+  on_thread_ranks(2, [](Team& team) {
+    Manifest manifest{.transport = Transport::kC10d, .max_gathered_bytes = 1024};
+    for (int index = 0; index < 8; ++index) {
+      manifest.parameters.push_back({c10::str("'layers.", index, ".w'"), at::ones({100}) * index});
+    }
+    shard_model(team, manifest);
+    for (int epoch = 0; epoch < 3; ++epoch) {
+      std::vector<std::jthread> readers;
+      for (int step = 1; step < 8; step += 2) {
+        readers.emplace_back([&, step] {
+          for (int turn = 0; turn < 24; ++turn) {
+            const int a = turn * step % 8;
+            const int b = (a + step) % 8;
+            const at::Tensor sum = manifest.parameters[a].tensor + manifest.parameters[b].tensor;
+            EXPECT_TRUE(sum.eq(a + b).all().item<bool>());
+          }
+        });
+      }
+      team.fence("a fence beside the readers", Phase::kForward);
+    }
+  });
+}
+
 TEST(Round, AveragesGradientsOnEveryTransport) {
   for (const Transport transport : {Transport::kC10d, Transport::kShm, Transport::kBackend}) {
     on_thread_ranks(3, [&](Team& team) {
@@ -83,7 +107,7 @@ TEST(Round, AveragesGradientsOnEveryTransport) {
       shard_model(team, {.parameters = {{"'weight'", weight}}, .transport = transport});
       for (int round = 1; round <= 3; ++round) {
         const at::Tensor loss = (weight.square() * team.rank()).sum();
-        Round backward(team.shared_from_this(), loss);
+        Round backward(team.shared_from_this(), {loss});
         loss.backward();
         backward.finish(true);
         ASSERT_NE(ShardedStorage::of(weight.grad()), nullptr);

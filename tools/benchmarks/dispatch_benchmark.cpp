@@ -31,7 +31,7 @@ void dispatch(benchmark::State& state, Op op, Transport transport) {
   register_kernels();
   const at::Tensor plain = at::ones({4, 4});
   const at::Tensor sharded = plain.clone();
-  const auto team = std::make_shared<Team>(GroupPtr(), at::kCPU);
+  const auto team = std::make_shared<Team>(Groups(), at::kCPU);
   shard_model(*team, {.parameters = {{"'weight'", sharded}}, .transport = transport});
   double best_plain = INFINITY;
   double best_sharded = INFINITY;

@@ -1,6 +1,5 @@
-"""What every trainer needs, Lightning's too. It imports none of them."""
+"""What every trainer needs. It imports none of them."""
 
-import copy
 import inspect
 import os
 from collections.abc import Iterator, Mapping
@@ -9,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from lazyshard import _checkpoint, _registry, _rivals, _torch_internals
+from lazyshard import _checkpoint, _registry, _rivals
 from lazyshard._model import shard
 from lazyshard._scopes import scope_over
 from lazyshard._tensor import is_sharded
@@ -78,30 +77,6 @@ def ensure_sharded(model: nn.Module, device: torch.device | None, options: dict[
     if device is not None:
         ignored = {i for _, sharding in _registry.live() for i in sharding.ignored_ids()}
         _move_the_rest(model, device, ignored)
-
-
-def on_host(tree: Any) -> Any:
-    """With whole host copies for sharded tensors, gathered one by one. Tied ones stay tied."""
-    copies: dict[Any, torch.Tensor] = {}
-
-    def convert(node: Any) -> Any:
-        if is_sharded(node):
-            key = (
-                _torch_internals.storage_id(node),
-                node.storage_offset(),
-                node.shape,
-                node.stride(),
-            )
-            if key not in copies:
-                copies[key] = node.detach().to("cpu", copy=True)
-            return copies[key]
-        if isinstance(node, dict):
-            result = copy.copy(node)  # A state dict keeps its modules' versions in an attribute.
-            result.update({key: convert(item) for key, item in node.items()})
-            return result
-        return type(node)(map(convert, node)) if type(node) in (list, tuple) else node
-
-    return convert(tree)
 
 
 class _ParametersOf(nn.Module):

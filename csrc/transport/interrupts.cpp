@@ -1,0 +1,51 @@
+#include "csrc/transport/interrupts.h"
+
+#include <atomic>
+#include <chrono>
+#include <csignal>
+#include <mutex>
+
+namespace lazyshard {
+namespace {
+
+using SignalHandler = void (*)(int);
+
+std::atomic<InterruptCheck> interrupt_check = nullptr;
+std::atomic<SignalHandler> programs_handler = nullptr;
+std::atomic<std::chrono::steady_clock::time_point> last_signal;
+
+void note_signal(int number) {
+  last_signal = std::chrono::steady_clock::now();
+  programs_handler.load()(number);
+}
+
+// Stands in front of the program's handler, again if the program has installed another since.
+void watch_for_signals() {
+  static std::mutex mutex;
+  const std::lock_guard lock(mutex);
+  struct sigaction action {};
+  sigaction(SIGINT, nullptr, &action);
+  const SignalHandler handler = action.sa_handler;
+  const bool is_known = programs_handler == nullptr || programs_handler == handler;
+  // A handler that is not the first one seen may itself lead back to ours.
+  if ((action.sa_flags & SA_SIGINFO) == 0 && handler != SIG_DFL && handler != SIG_IGN && is_known) {
+    programs_handler = handler;
+    action.sa_handler = note_signal;
+    sigaction(SIGINT, &action, nullptr);
+  }
+}
+
+}  // namespace
+
+void set_interrupt_check(InterruptCheck check) { interrupt_check = check; }
+
+void throw_if_interrupted() {
+  if (const InterruptCheck check = interrupt_check) {
+    watch_for_signals();
+    // An older signal was meant for something else, which has dealt with it.
+    constexpr std::chrono::milliseconds kRecent{500};
+    check(std::chrono::steady_clock::now() - last_signal.exchange({}) < kRecent);
+  }
+}
+
+}  // namespace lazyshard

@@ -1,0 +1,15 @@
+#pragma once
+
+namespace lazyshard {
+
+// Throws to end a wait. `signalled` says whether SIGINT has come since the last call, for a host
+// language that handles signals on its main thread alone.
+using InterruptCheck = void (*)(bool signalled);
+
+// Without one, SIGINT does whatever the program has arranged, by default ending the process.
+void set_interrupt_check(InterruptCheck check);
+
+// Long waits call this a few times a second.
+void throw_if_interrupted();
+
+}  // namespace lazyshard

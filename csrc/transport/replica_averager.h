@@ -1,0 +1,26 @@
+#pragma once
+
+#include "csrc/device/memory.h"
+#include "csrc/transport/gloo_backend.h"
+#include "csrc/transport/transfer.h"
+
+namespace lazyshard {
+
+// Averages shards among the ranks that hold copies of them.
+class ReplicaAverager {
+ public:
+  ReplicaAverager(c10::Device device, BackendPtr backend)
+      : device_(device),
+        backend_(std::move(backend)),
+        buffers_([device](int64_t size) { return allocate_bytes(size, device); }) {}
+
+  // Collective. Replaces each of the flat `ranges`, which no stream may be using, with its mean.
+  TransferPtr average(std::vector<at::Tensor> ranges, c10::ScalarType sent_as);
+
+ private:
+  const c10::Device device_;
+  const BackendPtr backend_;
+  BufferPool buffers_;
+};
+
+}  // namespace lazyshard

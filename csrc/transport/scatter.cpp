@@ -1,0 +1,69 @@
+#include "csrc/transport/scatter.h"
+
+#include <ATen/ops/empty.h>
+
+#include "csrc/tensor/geometry.h"
+#include "csrc/transport/agreement.h"
+#include "csrc/transport/exchange.h"
+
+namespace lazyshard {
+namespace {
+
+constexpr std::string_view kStarting = "for the first rank's values";
+
+// Rank 0 sends each peer what `parts_for` gives, and the peer receives it into `mine`.
+void hand_out(Channel& channel, const std::vector<at::Tensor>& mine,
+              c10::function_ref<std::vector<at::Tensor>(int peer)> parts_for) {
+  Exchange exchange(channel);
+  const auto spans_of = [&](const std::vector<at::Tensor>& tensors) {
+    std::vector<Span> spans;
+    for (const at::Tensor& tensor : tensors) {
+      exchange.keep(tensor);
+      spans.push_back(span_of(tensor));
+    }
+    return spans;
+  };
+  if (channel.rank() > 0) {
+    exchange.receive(0, tags::kSetup, spans_of(mine), Parts::kScattered);
+  }
+  for (int peer = 1; channel.rank() == 0 && peer < channel.size(); ++peer) {
+    exchange.send(peer, tags::kSetup, spans_of(parts_for(peer)), Parts::kScattered);
+  }
+  channel.await(exchange, kStarting);
+}
+
+}  // namespace
+
+std::vector<at::Tensor> scatter_from_first(Mesh& mesh, std::span<const Scattered> tensors) {
+  std::vector<at::Tensor> flats;
+  for (size_t index = 0; mesh.is_first() && index < tensors.size(); ++index) {
+    flats.push_back(flatten_like(tensors[index].dense, tensors[index].dense).cpu());
+  }
+  const auto parts_for = [&](int rank) {
+    std::vector<at::Tensor> parts;
+    for (const auto& [dense, layout] : tensors) {
+      parts.push_back(flats.empty() ? at::empty({layout.length(rank)}, dense.scalar_type())
+                                    : part_of(flats[parts.size()], layout, rank));
+    }
+    return parts;
+  };
+  std::vector<at::Tensor> mine = parts_for(mesh.within().rank());
+  if (mesh.across().rank() == 0) {
+    hand_out(mesh.within(), mine, parts_for);
+  }
+  hand_out(mesh.across(), mine, [&](int /*peer*/) { return mine; });
+  return mine;
+}
+
+void copy_from_first(Channel& channel, const at::Tensor& tensor) {
+  if (channel.size() > 1 && tensor.numel() > 0) {
+    const at::Tensor host = tensor.to(at::kCPU, tensor.scalar_type(), false, /*copy=*/true,
+                                      at::MemoryFormat::Contiguous);
+    broadcast(channel, span_of(host), kStarting);
+    if (channel.rank() > 0 && !tensor.cpu().equal(host)) {  // An expanded buffer cannot be written.
+      tensor.copy_(host);
+    }
+  }
+}
+
+}  // namespace lazyshard

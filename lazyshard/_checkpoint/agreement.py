@@ -1,0 +1,68 @@
+"""Makes a step of saving or loading fail on every rank if it fails on one."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.checkpoint import CheckpointException
+
+from lazyshard import _groups, _native
+from lazyshard._tensor import is_sharded
+
+_KINDS = FileNotFoundError, OSError, ValueError, RuntimeError
+
+
+def root_cause(error: BaseException) -> BaseException:
+    while isinstance(error, CheckpointException):
+        error = next(iter(error.failures.values()))[0]
+    return error
+
+
+class Ranks:
+    """Those that a model is sharded over. For a plain model, this rank alone or the whole job."""
+
+    def __init__(self, module: nn.Module, function: str, whole_job: bool) -> None:
+        self._function = function
+        self._anchor = next((p for p in module.parameters() if is_sharded(p)), None)
+        self._whole_job = whole_job and dist.is_initialized()
+        if self._anchor is None:
+            self.is_first = self.in_first_row = not self._whole_job or dist.get_rank() == 0
+        else:
+            self.is_first = _native.call("_is_first_rank", self._anchor)
+            first = self.first_text(str(_groups.job_rank()) if self.is_first else "")
+            self.in_first_row = int(first) in _native.call("_row_of", self._anchor)
+
+    def row(self) -> list[int]:
+        """The ranks that split each tensor with this one."""
+        alone = self._anchor is None
+        return [_groups.job_rank()] if alone else list(_native.call("_row_of", self._anchor))
+
+    def first_text(self, text: str) -> str:
+        """Collective. The text of the lowest rank that has one."""
+        if self._anchor is not None:
+            escaped = text.encode(errors="backslashreplace").decode()
+            return str(_native.call("_first_text", self._anchor, self._function, escaped))
+        texts = [text] * (dist.get_world_size() if self._whole_job else 1)
+        if self._whole_job:
+            dist.all_gather_object(texts, text)
+        return next(filter(None, texts), "")
+
+    @contextlib.contextmanager
+    def together(self, outcome: str) -> Iterator[None]:
+        """Collective. `outcome` is a sentence on what a failure leaves behind."""
+        cause, text = None, ""
+        try:
+            yield
+        except dist.DistError:
+            raise
+        except (Exception, CheckpointException) as error:
+            cause = root_cause(error)
+            if not isinstance(cause, Exception):
+                raise cause from None
+            kind = next((i for i, kind in enumerate(_KINDS) if isinstance(cause, kind)), -1)
+            reason = str(cause).removeprefix("lazyshard: ").rstrip(".")
+            text = f"{kind} {self._function} failed on rank {_groups.job_rank()}: {reason}."
+        if text := self.first_text(text):
+            kind_text, _, message = text.partition(" ")
+            raise _KINDS[int(kind_text)](f"lazyshard: {message} {outcome}") from cause

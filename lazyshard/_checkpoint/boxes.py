@@ -1,0 +1,64 @@
+"""A rank's elements of a tensor, as the rectangular boxes that checkpoint formats speak of."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+
+from lazyshard import _native
+from lazyshard._tensor import is_sharded
+
+
+class Box(NamedTuple):
+    offsets: tuple[int, ...]
+    data: torch.Tensor  # An alias of the elements.
+
+    def slices(self) -> tuple[slice, ...]:
+        return tuple(slice(at, at + size) for at, size in zip(self.offsets, self.data.shape))
+
+
+def cut(shape: Sequence[int], begin: int, end: int) -> Iterator[tuple[list[int], list[int]]]:
+    """The offsets and sizes of the boxes that make up a run of a row-major array, in order."""
+    if begin >= end:
+        return
+    if not shape:
+        yield [], []
+        return
+    row = math.prod(shape[1:])
+    while begin < end:
+        index, within = divmod(begin, row)
+        if within == 0 and (rows := (end - begin) // row):
+            yield [index] + [0] * len(shape[1:]), [rows, *shape[1:]]
+            begin += rows * row
+        else:
+            stop = min(row, within + end - begin)
+            for offsets, sizes in cut(shape[1:], within, stop):
+                yield [index, *offsets], [1, *sizes]
+            begin += stop - within
+
+
+def has_boxes(tensor: object) -> bool:
+    """False for a plain tensor, and for a view that shows a sharded one in part or reshaped."""
+    return is_sharded(tensor) and bool(_native.call("_local_place", tensor))
+
+
+def boxes_of(tensor: torch.Tensor) -> list[Box]:
+    """A plain tensor is one box. So is an empty one, which would otherwise go unlisted."""
+    origin = (0,) * tensor.dim()
+    if not has_boxes(tensor):
+        return [Box(origin, tensor.detach())]
+    dim, begin = _native.call("_local_place", tensor)
+    local = _native.call("_local_elements", tensor)
+    if tensor.numel() == 0:
+        return [Box(origin, local.new_empty(tensor.shape))]
+    if dim >= 0:
+        return [Box((*origin[:dim], begin, *origin[dim + 1 :]), local)] if local.numel() else []
+    order = sorted(range(tensor.dim()), key=lambda d: -tensor.stride()[d])
+    back = [order.index(d) for d in range(tensor.dim())]
+    found, used = [], 0
+    for offsets, sizes in cut([tensor.size(d) for d in order], begin, begin + local.numel()):
+        data = local.narrow(0, used, math.prod(sizes)).view(sizes).permute(back)
+        found.append(Box(tuple(offsets[place] for place in back), data))
+        used += data.numel()
+    return found

@@ -1,0 +1,141 @@
+"""`load`: finds the model in a checkpoint, checks that it fits, and only then reads it."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from lazyshard import _names, _torch_internals
+from lazyshard._checkpoint import sources
+from lazyshard._checkpoint.agreement import Ranks
+from lazyshard._checkpoint.boxes import has_boxes
+from lazyshard._checkpoint.optimizers import OptimizerLoad
+from lazyshard._checkpoint.sources import Stored
+from lazyshard._scopes import overwriting, scope_over
+from lazyshard._tensor import is_sharded
+
+_OLD_NORM_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
+
+
+def _state_dicts(node: Any) -> Iterator[dict[str, Any]]:
+    """Every dict that could be a model's, wherever it is nested."""
+    if isinstance(node, dict) and "param_groups" not in node:
+        yield {key: item for key, item in node.items() if isinstance(key, str)}
+        for item in node.values():
+            yield from _state_dicts(item)
+
+
+def _spellings(saved: dict[str, Any], module: nn.Module) -> Iterator[dict[str, Any]]:
+    """`saved` under the names that the model might have for its keys."""
+    bare = {name: saved[key] for key, name in _names.canonical(saved).items()}
+    yield bare
+    if prefix := getattr(
+        module, "base_model_prefix", None
+    ):  # Hugging Face, with or without a head.
+        for old, new in _OLD_NORM_NAMES.items():
+            bare = {name.replace(old, new): item for name, item in bare.items()}
+        yield bare
+        yield {f"{prefix}.{name}": item for name, item in bare.items()}
+        start = f"{prefix}."
+        yield {
+            name.removeprefix(start): item for name, item in bare.items() if name.startswith(start)
+        }
+
+
+def _is_harmless(key: str, module: nn.Module) -> bool:
+    """Hugging Face checkpoints hold buffers that their models no longer save."""
+    if not hasattr(module, "base_model_prefix"):
+        return False
+    if any(re.search(p, key) for p in _torch_internals.keys_to_ignore_on_load(module)):
+        return True
+    owner, _, name = key.rpartition(".")
+    try:
+        return name not in _torch_internals.own_parameters(module.get_submodule(owner))
+    except AttributeError:
+        return False
+
+
+def _some(keys: list[str]) -> str:
+    more = f" and {len(keys) - 3} more" if len(keys) > 3 else ""
+    return ", ".join(f"'{key}'" for key in keys[:3]) + more
+
+
+def _identity(value: Any) -> Any:
+    """Equal for tied entries."""
+    if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
+        return object()
+    return _torch_internals.view_id(value)
+
+
+def _match(
+    tree: dict[Any, Any], module: nn.Module, entries: dict[str, Any], path: Path
+) -> dict[str, Any]:
+    """What the checkpoint has for each entry of the model's state dict. Tied ones get it once."""
+    bare = _names.canonical(entries)
+    wanted = set(bare.values())
+    options = [named for saved in _state_dicts(tree) for named in _spellings(saved, module)]
+    saved = max(options, key=lambda named: len(wanted & named.keys()), default={})
+    identities = {name: _identity(value) for name, value in entries.items()}
+    first_names = {identities[name]: name for name in reversed(entries) if bare[name] in saved}
+    missing = [bare[name] for name in entries if identities[name] not in first_names]
+    if missing:
+        raise ValueError(f"{path} lacks {_some(missing)}. Build the model as it was saved")
+    extra = [k for k, item in saved.items() if k not in wanted and isinstance(item, Stored)]
+    if extra := [key for key in extra if not _is_harmless(key, module)]:
+        raise ValueError(
+            f"{path} has {_some(extra)}, and the model does not. Build it as it was saved"
+        )
+    for name, value in entries.items():
+        stored = saved.get(bare[name])
+        if not isinstance(value, torch.Tensor) or stored is None or name.endswith("_extra_state"):
+            continue
+        if value.is_meta:
+            raise ValueError(
+                f"'{bare[name]}' is on the meta device. Call shard(model, device=...) first"
+            )
+        if not isinstance(stored, Stored) or stored.shape != value.shape:
+            found = list(stored.shape) if isinstance(stored, Stored) else "no tensor"
+            raise ValueError(
+                f"'{bare[name]}' is {found} in {path} but {list(value.shape)} in the model. "
+                "Build the model as it was saved"
+            )
+    return {name: saved[bare[name]] for name in first_names.values()}
+
+
+@torch.no_grad()
+def load(path: str, module: nn.Module, optimizer: torch.optim.Optimizer | None) -> None:
+    location = Path(path).expanduser()
+    ranks = Ranks(module, "lazyshard.load", whole_job=False)
+    with ranks.together("Nothing has been changed."):
+        tree = sources.open_tree(location)
+        entries = module.state_dict()
+        saved = _match(tree, module, entries, location)
+        optimizer_load = None if optimizer is None else OptimizerLoad(tree, module, optimizer)
+
+    targets: list[tuple[Stored, torch.Tensor]] = []
+
+    def add(stored: Stored, tensor: torch.Tensor) -> torch.Tensor:
+        targets.append((stored, tensor))
+        return tensor
+
+    def whole(stored: Stored) -> torch.Tensor:
+        return add(stored, torch.empty(stored.shape, dtype=stored.dtype, device="cpu"))
+
+    with scope_over(list(module.parameters())):
+        for name in [name for name in entries if name in saved]:
+            value = entries[name]
+            in_place = isinstance(value, torch.Tensor) and not name.endswith("_extra_state")
+            if in_place and (has_boxes(value) or not is_sharded(value)):
+                add(saved[name], value)
+            else:
+                entries[name] = sources.map_tree(saved[name], Stored, whole)
+        state = optimizer_load.allocate(add) if optimizer_load else {}
+        sharded = [tensor for _, tensor in targets if is_sharded(tensor)]
+        with overwriting(sharded), ranks.together("The model is partly loaded, so load it again."):
+            sources.fill(targets)
+        module.load_state_dict(entries)  # For its hooks and extra state. The rest is in place.
+        if optimizer is not None:
+            optimizer.load_state_dict(state)

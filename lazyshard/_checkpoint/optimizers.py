@@ -1,0 +1,150 @@
+"""An optimizer's state by parameter name, as FSDP2 and `get_state_dict` have it."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from lazyshard import _names
+from lazyshard._checkpoint.sources import Stored, map_tree
+from lazyshard._tensor import is_sharded
+
+_NOT_SETTINGS = {"params", "param_names"}
+
+
+def _names_of(module: nn.Module, optimizer: torch.optim.Optimizer) -> list[list[str]]:
+    """Every name of each of the optimizer's parameters, in its order. Tied ones have several."""
+    parameters = dict(module.named_parameters(remove_duplicate=False))
+    aliases: dict[int, list[str]] = {}
+    keys = _names.canonical([*parameters, *module.state_dict()])
+    for name, parameter in parameters.items():
+        aliases.setdefault(id(parameter), []).append(keys[name])
+    for index, group in enumerate(optimizer.param_groups):
+        for parameter in group["params"]:
+            if id(parameter) not in aliases:
+                raise ValueError(
+                    f"group {index} of the optimizer has a parameter of shape "
+                    f"{list(parameter.shape)} that is not in the model. Pass a module that "
+                    "holds them all"
+                )
+    return [aliases[id(p)] for group in optimizer.param_groups for p in group["params"]]
+
+
+def state_by_name(module: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    names = [aliases[0] for aliases in _names_of(module, optimizer)]
+    packed = optimizer.state_dict()
+    return {
+        "state": {names[k] if isinstance(k, int) else k: v for k, v in packed["state"].items()},
+        "param_groups": [
+            group | {"params": [names[index] for index in group["params"]]}
+            for group in packed["param_groups"]
+        ],
+    }
+
+
+def _candidates(node: Any) -> Iterator[dict[str, Any]]:
+    if isinstance(node, dict) and isinstance(node.get("param_groups"), list):
+        yield node
+    elif isinstance(node, dict | list):
+        for item in node.values() if isinstance(node, dict) else node:
+            yield from _candidates(item)
+
+
+class OptimizerLoad:
+    """Checks that a checkpoint's state fits an optimizer when it is made, and changes nothing."""
+
+    def __init__(
+        self,
+        tree: dict[Any, Any],
+        module: nn.Module,
+        optimizer: torch.optim.Optimizer,
+    ) -> None:
+        found = list(_candidates(tree))
+        if len(found) != 1:
+            raise ValueError(
+                f"the checkpoint has {len(found) or 'no'} optimizers' state, and load takes one. "
+                "Load the model alone, or save it with its optimizer"
+            )
+        self._optimizer = optimizer
+        self._parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        self._names = _names_of(module, optimizer)
+        saved_groups = found[0]["param_groups"]
+        place_of = self._places(saved_groups, module)
+        self._groups = self._match_groups(saved_groups, place_of)
+        # DCP turns the numbers of a stock state dict into strings.
+        known = place_of | {str(key): place for key, place in place_of.items()}
+        self._state = {known.get(k, k): v for k, v in found[0].get("state", {}).items()}
+
+    def _places(self, saved_groups: list[dict[str, Any]], module: nn.Module) -> dict[Any, int]:
+        """Each saved parameter's place in this optimizer: by name, or else by position."""
+        keys = [key for group in saved_groups for key in group.get("params") or ()]
+        if not all(isinstance(key, str) for key in keys):
+            if len(keys) != len(self._parameters):
+                raise ValueError(
+                    f"the checkpoint's optimizer has {len(keys)} parameters, and this one "
+                    f"{len(self._parameters)}. Make it as it was made then"
+                )
+            return {key: place for place, key in enumerate(keys)}
+        places = {name: place for place, names in enumerate(self._names) for name in names}
+        found = {}
+        for key, bare in _names.canonical(keys).items():
+            place = places.get(_names.unwrapped(key), places.get(bare))
+            if place is None:
+                raise ValueError(
+                    f"the checkpoint's optimizer has '{bare}', and this one does not. Make it as "
+                    "it was made then, or load the model alone"
+                )
+            found[key] = place
+        return found
+
+    def _match_groups(
+        self, saved_groups: list[dict[str, Any]], place_of: dict[Any, int]
+    ) -> list[dict[str, Any]]:
+        group_of = {place_of[key]: g for g in saved_groups for key in g.get("params") or ()}
+        groups, start = [], 0
+        for group in self._optimizer.param_groups:
+            places = list(range(start, start := start + len(group["params"])))
+            for place in places:
+                if place not in group_of or group_of[place] is not group_of[places[0]]:
+                    where = "in another group" if place in group_of else "not"
+                    raise ValueError(
+                        f"'{self._names[place][0]}' is {where} in the checkpoint's optimizer. Make "
+                        "the optimizer as it was made then, or load the model alone"
+                    )
+            saved = group_of[places[0]] if places else {}
+            settings = {key: value for key, value in saved.items() if key not in _NOT_SETTINGS}
+            lacking = self._optimizer.defaults.keys() - settings.keys()
+            if lacking and (foreign := settings.keys() - group.keys() - {"initial_lr"}):
+                raise ValueError(
+                    f"the checkpoint's optimizer is not a {type(self._optimizer).__name__}: it has "
+                    f"'{min(foreign)}' and lacks '{min(lacking)}'. Load the model alone"
+                )
+            groups.append(group | settings | {"params": places})
+        return groups
+
+    def allocate(self, add: Callable[[Stored, torch.Tensor], torch.Tensor]) -> dict[str, Any]:
+        """Inside a collective scope. The state dict, with tensors that `add` will have filled."""
+
+        def whole(stored: Stored) -> torch.Tensor:
+            return add(stored, torch.empty(stored.shape, dtype=stored.dtype, device="cpu"))
+
+        def entry(place: Any, name: str, node: Any) -> Any:
+            parameter = self._parameters[place] if isinstance(place, int) else None
+            if not (isinstance(node, Stored) and is_sharded(parameter) and node.shape):
+                return map_tree(node, Stored, whole)
+            assert parameter is not None
+            if node.shape != parameter.shape:
+                return whole(node)
+            old = self._optimizer.state.get(parameter, {}).get(name)
+            fits = is_sharded(old) and (old.shape, old.dtype) == (node.shape, node.dtype)
+            return add(node, old if fits else torch.empty_like(parameter, dtype=node.dtype))
+
+        state = {
+            place: {name: entry(place, name, node) for name, node in entries.items()}
+            if isinstance(entries, dict)
+            else map_tree(entries, Stored, whole)
+            for place, entries in self._state.items()
+        }
+        groups = [map_tree(group, Stored, whole) for group in self._groups]
+        return {"state": state, "param_groups": groups}

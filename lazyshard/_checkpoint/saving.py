@@ -1,0 +1,171 @@
+"""`save`. docs/checkpoints.md gives the format.
+
+Each rank writes a DCP checkpoint of its own boxes into a staging folder. The first rank then moves
+the data files in under names that no earlier save has used, and replaces `.metadata` with the
+merged one. That one rename is the switch from the old checkpoint to the new.
+"""
+
+import contextlib
+import dataclasses
+import fcntl
+import json
+import os
+import pickle
+import shutil
+import uuid
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import nn
+
+from lazyshard import _groups, _names, _registry, _torch_internals
+from lazyshard._checkpoint import sources
+from lazyshard._checkpoint.agreement import Ranks
+from lazyshard._checkpoint.boxes import boxes_of, has_boxes
+from lazyshard._checkpoint.optimizers import state_by_name
+from lazyshard._checkpoint.protocol import as_parts
+
+_STAGING = ".lazyshard-staging-"
+_UNCHANGED = "Any earlier checkpoint at that path is as it was."
+
+
+class _OwnPart(dcp.DefaultSavePlanner):
+    """Plans this rank's boxes, and on the first rank all that is not sharded."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        super().__init__()
+        self._ranks = ranks
+
+    def create_local_plan(self) -> dcp.SavePlan:
+        plan = super().create_local_plan()
+        is_own = lambda item: item.type.name == "SHARD" and all(item.tensor_data.size)
+        items = [item for item in plan.items if self._ranks.is_first or is_own(item)]
+        self.plan = dataclasses.replace(plan, items=items)
+        return self.plan
+
+
+def _as_saved(value: Any, row: list[int]) -> Any:
+    if isinstance(value, dict):
+        return {key: _as_saved(item, row) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_as_saved(item, row) for item in value]
+    if has_boxes(value) and sources.row_of(value) == row:
+        return as_parts(value.shape, value.dtype, boxes_of(value))
+    if isinstance(value, torch.Tensor) and hasattr(value, "device_mesh"):
+        raise ValueError("the state holds a DTensor. Save it with torch.distributed.checkpoint")
+    return value
+
+
+def _state_of(module: nn.Module, optimizer: torch.optim.Optimizer | None) -> dict[str, Any]:
+    entries = module.state_dict()
+    if sharding := _registry.sharding_of(module):
+        sharding.policy.blanks.check_among(entries.values())
+    state = {"model": {bare: entries[name] for name, bare in _names.canonical(entries).items()}}
+    if optimizer is not None:
+        state["optimizer"] = state_by_name(module, optimizer)
+    return state
+
+
+def _write_durably(path: Path, data: bytes) -> None:
+    with open(path, "wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[int]:
+    """So that two jobs that save to one path do not delete each other's files."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with contextlib.suppress(OSError):  # Not every file system has locks.
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _sync(descriptor: int) -> None:
+    with contextlib.suppress(OSError):  # Nor can every one sync a folder.
+        os.fsync(descriptor)
+
+
+def _move_in(part: Path, folder: Path, token: str) -> Any:
+    """Moves one rank's data files into `folder`, and returns its metadata with their new names."""
+    if not (part / ".metadata").exists():
+        raise FileNotFoundError(
+            f"what rank {part.name} wrote is not in {part.parent}. Save to a folder that every "
+            "rank sees"
+        )
+    metadata = dcp.FileSystemReader(part).read_metadata()
+    rename = lambda name: f"__{part.name}_{Path(name).stem.rpartition('_')[2]}.{token}.distcp"
+    for file in part.glob("*.distcp"):
+        file.rename(folder / rename(file.name))
+    _torch_internals.rename_stored_files(metadata, rename)
+    return metadata
+
+
+def _commit(staging: Path, row: list[int]) -> None:
+    folder, token = staging.parent, staging.name.removeprefix(_STAGING)
+    with _locked(folder) as descriptor:
+        try:
+            merged, *others = (_move_in(staging / str(rank), folder, token) for rank in row)
+            for other in others:
+                merged.storage_data.update(other.storage_data)
+                for key, entry in other.state_dict_metadata.items():
+                    known = merged.state_dict_metadata.setdefault(key, entry)
+                    if known is not entry:
+                        known.chunks.extend(entry.chunks)
+            merged.storage_meta = dataclasses.replace(merged.storage_meta, checkpoint_id=None)
+            sources.check_complete(folder, merged)
+            version = json.dumps({"format": sources.FORMAT}).encode()
+            for name, data in (sources.VERSION_FILE, version), (".metadata", pickle.dumps(merged)):
+                _write_durably(staging / name, data)
+            (staging / sources.VERSION_FILE).replace(folder / sources.VERSION_FILE)
+            _sync(descriptor)
+        except BaseException:
+            for file in folder.glob(f"*.{token}.distcp"):
+                file.unlink()
+            raise
+        (staging / ".metadata").replace(folder / ".metadata")
+        _sync(descriptor)
+        for file in folder.glob("*.distcp"):
+            if not file.name.endswith(f".{token}.distcp"):
+                with contextlib.suppress(OSError):  # The save has succeeded.
+                    file.unlink()
+
+
+def save(path: str, module: nn.Module, optimizer: torch.optim.Optimizer | None) -> None:
+    folder = Path(path).expanduser()
+    ranks = Ranks(module, "lazyshard.save", whole_job=True)
+    row = ranks.row()
+    staging = folder / (_STAGING + ranks.first_text(uuid.uuid4().hex[:12]))
+    try:
+        with ranks.together(_UNCHANGED):
+            state = _as_saved(_state_of(module, optimizer), row)
+            if ranks.is_first:
+                folder.mkdir(parents=True, exist_ok=True)
+                for abandoned in folder.glob(f"{_STAGING}*"):
+                    shutil.rmtree(abandoned, ignore_errors=True)
+        with ranks.together(_UNCHANGED), warnings.catch_warnings(), _torch_internals.Unobserved():
+            warnings.filterwarnings("ignore", "torch.distributed is disabled")
+            if ranks.in_first_row:
+                writer = dcp.FileSystemWriter(staging / str(_groups.job_rank()))
+                try:
+                    dcp.save(state, storage_writer=writer, planner=_OwnPart(ranks), no_dist=True)
+                except dcp.CheckpointException as error:
+                    raise OSError(
+                        f"cannot write to {folder}: {sources.reason_of(error)}"
+                    ) from error
+        with ranks.together(_UNCHANGED):
+            if ranks.is_first:
+                _commit(staging, row)
+                shutil.rmtree(staging, ignore_errors=True)
+    except BaseException:
+        if ranks.is_first:
+            shutil.rmtree(staging, ignore_errors=True)
+        raise
