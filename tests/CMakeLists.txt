@@ -20,10 +20,17 @@ set_tests_properties(engine_tests PROPERTIES ENVIRONMENT GLOO_SOCKET_IFNAME=lo)
 file(GLOB sources CONFIGURE_DEPENDS "sim/*.cpp")
 add_library(sim_device SHARED ${sources})
 set_target_properties(sim_device PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
-target_compile_options(sim_device PRIVATE -O0 -Wall -Wextra -Wno-missing-field-initializers
-                                          $<$<BOOL:${LAZYSHARD_WERROR}>:-Werror>)
+target_compile_options(sim_device PRIVATE -O0 ${lazyshard_warnings})
 target_link_libraries(sim_device PRIVATE lazyshard::torch)
 target_link_options(sim_device PRIVATE -Wl,--no-undefined)
+
+# The C++ extension that the Python tests load.
+find_package(Python QUIET COMPONENTS Interpreter Development.Module)
+if(Python_Development.Module_FOUND AND EXISTS "${TORCH_ROOT}/lib/libtorch_python.so")
+  Python_add_library(raw_kernel MODULE package/raw_kernel.cpp)
+  target_compile_options(raw_kernel PRIVATE -O0 ${lazyshard_warnings})
+  target_link_libraries(raw_kernel PRIVATE lazyshard::torch "${TORCH_ROOT}/lib/libtorch_python.so")
+endif()
 
 # Built here for the linter to see. tests/ops builds it as a user would.
 add_library(libtorch_example OBJECT EXCLUDE_FROM_ALL ../examples/libtorch/train.cpp)

@@ -51,6 +51,13 @@ def test_different_models_are_refused_and_left_as_they_were():
     assert_refused(
         Net().to("meta" if odd else "cpu"), "on rank 2, 'stem.weight' is on the meta device"
     )
+    for options, message in [
+        ({"strategy": "no_shard"}, "strategy is 'full_shard' on rank 0 but 'no_shard' on rank 2"),
+        ({"cpu_offload": True}, "cpu_offload is False on rank 0 but True on rank 2"),
+        ({"mixed_precision": lazyshard.MixedPrecision(torch.half)}, "float16.* on rank 2"),
+        ({"transport": "tcp"}, "'auto', 'c10d' or 'shm', not 'tcp'"),
+    ]:
+        assert_refused(Net(), message, **(options if odd else {}))
     model = Net()
     model.head.bias = nn.Parameter(model.stem.bias.data[2:6])
     assert_refused(model, "'stem.bias' and 'head.bias' share part of their memory")
@@ -63,6 +70,12 @@ def test_different_models_are_refused_and_left_as_they_were():
         ({"transport": "tcp"}, ValueError, "'auto', 'c10d' or 'shm', not 'tcp'"),
         ({"strategy": "zero3"}, ValueError, "'full_shard'.*not 'zero3'"),
         ({"group": 0}, TypeError, "a ProcessGroup .* DeviceMesh or None"),
+        ({"strategy": "hybrid_shard"}, ValueError, "needs a 2-D DeviceMesh"),
+        ({"device": "gpu"}, ValueError, "the device 'gpu' cannot be used"),
+        ({"device": "meta"}, ValueError, "must be a real one"),
+        ({"mixed_precision": torch.half}, TypeError, "a lazyshard.MixedPrecision"),
+        ({"cpu_offload": "yes"}, TypeError, "True or False"),
+        ({"specs": {"head.weight": 0}}, TypeError, "must be a ChunkShardingSpec"),
         ({"timeout": 30}, TypeError, "datetime.timedelta or None"),
         ({"timeout": datetime.timedelta(0)}, ValueError, "must be positive"),
         ({"max_gathered_bytes": 1e9}, TypeError, "an int or None"),

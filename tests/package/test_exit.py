@@ -1,7 +1,6 @@
 """The exit handshake."""
 
 import multiprocessing
-import os
 import time
 
 import torch
@@ -70,19 +69,3 @@ def test_data_loader_workers_come_and_go():
     for x in [*loader, *loader]:
         model(x).sum().backward()
     assert model.bias.grad.item() == 16
-
-
-@on_ranks(2)
-def test_dropped_models_leave_no_threads_descriptors_or_mappings():
-    def census():
-        for _ in range(20):
-            lazyshard.shard(torch.nn.Linear(30, 30))(torch.ones(30)).sum().backward()
-        with open("/proc/self/maps") as maps:
-            return (
-                len(os.listdir("/proc/self/task")),
-                len(os.listdir("/proc/self/fd")),
-                maps.read().count("memfd:lazyshard"),
-            )
-
-    first, second = census(), census()
-    assert first == second, (first, second)

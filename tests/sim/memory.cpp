@@ -55,6 +55,11 @@ struct Block {
 
 size_t rounded(size_t size) { return (size + kGranule - 1) / kGranule * kGranule; }
 
+// Two threads may launch on one stream in another order than they reach this point.
+bool is_ordered(const Launch& launch, const Record& record) {
+  return launch.moment.stream == record.moment.stream || launch.clock.covers(record.moment);
+}
+
 [[noreturn]] void report_race(const Launch& launch, const Access& access, const Record& record) {
   const std::string what = c10::str(launch.name, " on stream ", launch.moment.stream,
                                     access.writes ? " writes" : " reads", " memory that ",
@@ -114,7 +119,7 @@ class CachingAllocator final : public c10::DeviceAllocator {
     const std::lock_guard lock(mutex_);
     std::vector<Record>& records = block_under(launch, access.bytes).records;
     for (const Record& record : records) {
-      if (!launch.clock.covers(record.moment) && access.conflicts_with(record.access)) {
+      if (!is_ordered(launch, record) && access.conflicts_with(record.access)) {
         report_race(launch, access, record);
       }
     }

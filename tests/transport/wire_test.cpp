@@ -1,8 +1,11 @@
+#include <ATen/ops/arange.h>
 #include <ATen/ops/linalg_vector_norm.h>
 #include <ATen/ops/randn.h>
 
+#include <latch>
 #include <random>
 
+#include "csrc/runtime/sharding.h"
 #include "csrc/transport/agreement.h"
 #include "csrc/transport/meeting.h"
 #include "csrc/transport/norms.h"
@@ -32,6 +35,43 @@ TEST(Message, DamagedBytesNeverDecodeToMoreThanThereIs) {
     ASSERT_TRUE(!message || encode(*message).size() <= bytes.size());
   }
   EXPECT_GT(refused, 10000);
+}
+
+// Rank 1 sends well-formed messages with wild contents. Each is answered with the shard's own
+// bytes, ignored, or ends the job with an error.
+TEST(Message, WildContentsNeverReachOutsideAShard) {
+  for (int seed = 0; seed < 12; ++seed) {
+    std::latch sent(2);
+    on_thread_ranks(2, [&](Team& team) {
+      const at::Tensor values = at::arange(10, at::kFloat);
+      const at::Tensor tensor = shard_alone(team, values);
+      const Shard& shard = ShardedStorage::of(tensor)->shard();
+      std::mt19937_64 random(seed);
+      const auto near = [&](int64_t good) {
+        const std::array<int64_t, 5> wild{-1, 2 << 24, INT64_MIN, INT64_MAX,
+                                          static_cast<int64_t>(random())};
+        return random() % 24 > 0 ? good : wild[random() % wild.size()];
+      };
+      for (int count = 0; team.rank() == 1 && count < 20; ++count) {
+        const auto type = static_cast<Message::Type>(random() % 5);
+        const int64_t dtype = near(static_cast<int64_t>(random() % 3 > 0 ? 6 : random() % 30));
+        const Wanted wanted{near(shard.id), {near(0), shard.now.stamp.history}, dtype};
+        team.channel().post(0, {type,
+                                near(team.ledger().epoch()),
+                                near(2 * tags::kFirstReply - 1 - count),
+                                near(0),
+                                static_cast<double>(near(2)),
+                                {random() % 3, wanted}});
+      }
+      try {
+        EXPECT_TRUE(tensor.equal(values));
+      } catch (const c10::DistError& error) {
+        EXPECT_TRUE(error.msg().starts_with("lazyshard: rank")) << error.msg();
+      }
+      sent.arrive_and_wait();
+      team.channel().report("the test is over");
+    });
+  }
 }
 
 TEST(Norms, PartsCombineToTheWhole) {
