@@ -103,7 +103,7 @@ class Sharding:
             precision.param_dtype,
             precision.reduce_dtype,
             options.cpu_offload,
-            options.strategy != "full_shard",
+            options.strategy == "shard_grad_op",
             options.transport,
             options.max_gathered_bytes,
             options.timeout_ms,

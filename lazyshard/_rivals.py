@@ -8,7 +8,7 @@ from torch import nn
 from lazyshard import _torch_internals
 from lazyshard._tensor import is_sharded
 
-_WRAPPERS = {"DistributedDataParallel", "FullyShardedDataParallel", "FSDPModule", "DataParallel"}
+_WRAPPERS = {"DistributedDataParallel", "FullyShardedDataParallel", "FSDPModule"}
 
 
 def check_not_wrapped(root: nn.Module) -> None:

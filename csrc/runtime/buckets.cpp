@@ -63,9 +63,14 @@ Buckets::Buckets(Team& team, std::span<Gradient* const> gradients)
 }
 
 void Buckets::start_ready() {
-  const auto awaited = [](const Range& range) { return range.gradient->awaited; };
-  while (next_ < buckets_.size() && std::ranges::none_of(buckets_[next_], awaited) &&
-         start_next(Patience::kLimited)) {
+  while (next_ < buckets_.size()) {
+    const std::vector<Range>& bucket = buckets_[next_];
+    while (arrived_ < bucket.size() && !bucket[arrived_].gradient->awaited) {
+      ++arrived_;
+    }
+    if (arrived_ < bucket.size() || !start_next(Patience::kLimited)) {
+      return;
+    }
   }
 }
 
@@ -84,7 +89,7 @@ bool Buckets::wait_for(const Flight& flight, Patience patience) {
     channel_.await(*flight.transfer, "for the other ranks' gradients");
     return true;
   }
-  for (channel_.check(); !flight.transfer->poll(); channel_.check()) {
+  for (channel_.check(); !channel_.poll(*flight.transfer); channel_.check()) {
     if (++waited_ticks_ > kPatienceTicks) {
       return false;
     }
@@ -122,6 +127,7 @@ bool Buckets::start_next(Patience patience) {
   const std::vector<Range>& bucket = buckets_[next_];
   reducing_.push_back({reduce(bucket), &bucket});
   ++next_;
+  arrived_ = 0;
   for (const auto& [gradient, begin, length] : bucket) {
     gradient->started = true;
     if (begin + length == gradient->parameter->layout.chunk()) {

@@ -34,7 +34,7 @@ void Gatherer::note_use(Shard& shard) {
 // In a scope the owners write in place, so there only a versioned request is safe.
 bool Gatherer::is_mapped(const Shard& shard) const {
   return !in_scope() && shard.unit != nullptr && shard.unit->mapping.defined() &&
-         shard.is_settled();
+         (shard.is_settled() || (channel_.size() == 1 && shard.now.data.is_same(shard.home)));
 }
 
 // A member that an op is reading cannot be replaced with another dtype.

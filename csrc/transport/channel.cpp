@@ -31,7 +31,17 @@ Channel::Channel(BackendPtr backend, std::vector<int> job_ranks, std::chrono::mi
 
 Channel::~Channel() {
   close();
+  if (lent_ && broken_) {
+    // Its worker may be in a collective that will never end, and its destructor would wait for
+    // that.
+    static_cast<void>(backend_.release());
+  }
   outbox_.clear();  // Unfinished transfers leave their buffers with the channel.
+}
+
+BackendPtr Channel::lend_backend() {
+  lent_ = true;
+  return backend_;
 }
 
 void Channel::link(Channel& other) {
@@ -62,6 +72,7 @@ void Channel::close() {
   outbox_changed_.notify_all();
   service_.join();
   reaper_.join();
+  broken_ = failed_;
   record_failure(c10::str("rank ", job_rank(), " has left the job."));
 }
 
@@ -84,9 +95,7 @@ void Channel::serve() {
       }
     }
   } catch (const std::exception&) {
-    for (int peer = 0; peer < size_; ++peer) {  // That names the rank, if it can be named.
-      ping(peer);
-    }
+    ping_all();
     report(c10::str("rank ", job_rank(),
                     " lost its connection to another rank, which exited or was "
                     "killed. Look for that rank's own error."));
@@ -161,6 +170,12 @@ void Channel::ping(int peer) {
   }
 }
 
+void Channel::ping_all() {
+  for (int peer = 0; peer < size_; ++peer) {
+    ping(peer);
+  }
+}
+
 void Channel::post(int peer, const Message& message) {
   control_messages_ += message.type != Message::Type::kPing ? 1 : 0;
   std::vector<std::byte> bytes = encode(message);
@@ -191,10 +206,23 @@ void Channel::finish_later(TransferPtr transfer) {
   outbox_changed_.notify_all();
 }
 
+bool Channel::poll(Transfer& transfer) {
+  try {
+    return transfer.poll();
+  } catch (const std::exception&) {
+    ping_all();
+    if (linked_ != nullptr) {
+      linked_->ping_all();
+    }
+    check();
+    throw;
+  }
+}
+
 void Channel::await(Transfer& transfer, std::string_view doing,
                     const std::function<void()>& on_tick) {
   check();
-  if (transfer.poll()) {
+  if (poll(transfer)) {
     return;
   }
   const auto set_waiting = [&](std::string_view text) {
@@ -220,7 +248,7 @@ void Channel::await(Transfer& transfer, std::string_view doing,
     if (on_tick) {
       on_tick();
     }
-  } while (!transfer.poll());
+  } while (!poll(transfer));
 }
 
 // A wait that is given up leaves its messages half exchanged, so the job cannot go on.

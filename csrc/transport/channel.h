@@ -40,7 +40,8 @@ class Channel {
   // What messages call a rank.
   int job_rank(int rank) const { return job_ranks_[rank]; }
   int job_rank() const { return job_rank(rank_); }
-  const BackendPtr& backend() const { return backend_; }
+  // For collectives of gloo's own, which this channel's waits must time, not gloo.
+  BackendPtr lend_backend();
   // How many messages other than tensor data this rank has sent.
   int64_t control_messages() const { return control_messages_; }
   BufferPool& pool() { return pool_; }
@@ -60,6 +61,8 @@ class Channel {
   // Drives a transfer that nobody will wait for to its end.
   void finish_later(TransferPtr transfer);
 
+  // Transfer::poll, but a backend's error over a lost rank becomes one that names it.
+  bool poll(Transfer& transfer);
   // Waits until `transfer` completes, the job fails, the timeout passes or the user interrupts.
   // `doing` completes the sentence "rank 0 is waiting ...". `on_tick` is called while it lasts.
   void await(Transfer& transfer, std::string_view doing, const std::function<void()>& on_tick = {});
@@ -91,6 +94,7 @@ class Channel {
   void serve();
   void reap();
   void ping(int peer);
+  void ping_all();
   void check_for_interrupt();
   void handle(int source, const Message& message);
   void record_failure(const std::string& reason);
@@ -108,6 +112,8 @@ class Channel {
   std::atomic<int64_t> control_messages_ = 0;
   BufferPool pool_;
   Handler handler_;
+  bool lent_ = false;
+  bool broken_ = false;  // It had failed before it was closed.
 
   std::mutex mutex_;
   std::condition_variable outbox_changed_;

@@ -54,7 +54,7 @@ void Exchange::post(int peer, int tag, Span bytes, bool sending) {
   }
   channel_.control_messages_ += sending && tag == tags::kAgreement ? 1 : 0;
   std::vector<at::Tensor> tensors{at::from_blob(bytes.data, {bytes.size}, at::kByte)};
-  c10d::Backend& backend = *channel_.backend();
+  c10d::Backend& backend = *channel_.backend_;
   try {
     works_.push_back(
         {sending ? backend.send(tensors, peer, tag) : backend.recv(tensors, peer, tag), peer});

@@ -2,6 +2,7 @@
 
 #include <c10/util/accumulate.h>
 
+#include "csrc/transport/ticker.h"
 #include "csrc/transport/work_transfer.h"
 
 namespace lazyshard {
@@ -21,7 +22,11 @@ TransferPtr ReplicaAverager::average(std::vector<at::Tensor> ranges, c10::Scalar
     scale_into(parts[index], ranges[index], 1.0 / backend_->getSize());
   }
   std::vector<at::Tensor> operands{sums.view(c10::toRealValueType(sent_as))};
-  transfer->add(backend_->allreduce(operands));
+  c10d::AllreduceOptions options;
+  if (device_.is_cpu()) {
+    options.timeout = Ticker::kForever;
+  }
+  transfer->add(backend_->allreduce(operands, options));
   transfer->then([this, ranges = std::move(ranges), parts = std::move(parts)] {
     const OnSideStream on_side(Side::kUnpack, device_, nullptr);
     for (size_t index = 0; index < ranges.size(); ++index) {

@@ -36,7 +36,7 @@ ReplicaAverager& Transports::averager(c10::Device device) {
     Channel& column = mesh_.across();
     averager = std::make_unique<ReplicaAverager>(
         device,
-        device.is_cpu() ? column.backend() : mesh_.communicator(column, device, "replicas"));
+        device.is_cpu() ? column.lend_backend() : mesh_.communicator(column, device, "replicas"));
   }
   return *averager;
 }

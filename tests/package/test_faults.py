@@ -43,6 +43,8 @@ def misbehave(fault, features):
             os.kill(os.getpid(), signal.SIGSTOP if fault == "is stopped" else signal.SIGKILL)
         if fault == "is killed while its neighbour is busy" and dist.get_rank() == 1:
             time.sleep(100)
+        if odd and fault == "is killed in backward":
+            model.stem.bias.register_hook(lambda _: os.kill(os.getpid(), signal.SIGKILL))
         if fault == "writes alone" and odd:
             model.head.bias.data.zero_()
         with (
@@ -84,7 +86,7 @@ def misbehave(fault, features):
         ),
         ("does not sync", "c10d", (), "under no_sync on rank 3, but not on every rank"),
         ("is killed", "c10d", ("hybrid",), "rank 3 exited or was killed"),
-        ("is killed", "shm", ("no_shard",), "rank 3 exited or was killed"),
+        ("is killed in backward", "shm", ("no_shard",), "rank 3 exited or was killed"),
         ("is killed while its neighbour is busy", "shm", (), "rank 3 exited or was killed"),
         (
             "is stopped",

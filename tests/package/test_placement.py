@@ -191,6 +191,21 @@ def test_a_model_from_meta_is_initialized_as_the_unsharded_one(features):
     assert_close(values(model), values(plain), rtol=0, atol=0)
 
 
+@on_ranks(3, ["c10d"])
+def test_every_initializer_fills_a_parameter_from_meta():
+    init = nn.init
+    fills = [init.uniform_, init.normal_, init.trunc_normal_, init.ones_, init.zeros_, init.eye_]
+    fills += [init.orthogonal_, init.kaiming_normal_, lambda p: init.sparse_(p, 0.4)]
+    fills += [lambda p: init.dirac_(p[..., None]), lambda p: setattr(p, "data", torch.rand(5, 7))]
+    build = lambda: nn.ParameterList(torch.empty(5, 7) for _ in fills)
+    models = from_meta(build), build()
+    for model in models:
+        torch.manual_seed(0)
+        for fill, p in zip(fills, model):
+            fill(p)
+    assert_close(*map(values, models), rtol=0, atol=0)
+
+
 @under((4, "cpu", "c10d", "hybrid"), (2, "cpu", "shm", "no_shard"))
 def test_replicas_from_meta_agree_whatever_their_seeds(features):
     model = from_meta(Net, **options_for(features, Net()))

@@ -4,7 +4,7 @@ Needs root, iproute2, vde-switch and vde-wirefilter. Traffic stays among its own
 
 To see how much communication is hidden, each layer also sleeps, as a host does while its
 accelerator computes. With C the step's time without the sleep, S the sleep and T the time with
-both, the hidden share is (C + S - T) / C.
+both, the hidden share is (C + S - T) / C. Last, it cuts a link and prints what each rank says.
 """
 
 import argparse
@@ -16,6 +16,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -111,6 +112,29 @@ def train(sharded: bool) -> Iterator[tuple[list[float], float, float]]:
     yield losses, alone, best_step()
 
 
+def train_until_cut() -> Iterator[str]:
+    import lazyshard
+
+    model = lazyshard.shard(nn.Linear(8, 8), transport="c10d", timeout=timedelta(seconds=3))
+    yield ""
+    start = time.monotonic()
+    try:
+        model(torch.ones(8)).sum().backward()
+    except dist.DistError as error:
+        yield f"after {time.monotonic() - start:.1f} s, {error}"
+
+
+def cut_a_link(prefix: str, delay: float) -> None:
+    with (
+        network(prefix, 3, delay),
+        Job(3, train_until_cut, enter_host=functools.partial(enter_host, prefix)) as job,
+    ):
+        job.advance()
+        ip(f"-n {prefix}-hub link set far2 nomaster")
+        for rank, report in enumerate(job.advance(timeout=60)):
+            print(f"With rank 2 cut off, rank {rank} raises {report}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -137,6 +161,7 @@ def main() -> None:
             f"T = {1e3 * both:.0f} ms: {(3 * alone - both) / alone:.0%} hidden",
             flush=True,
         )
+    cut_a_link(prefix, delay)
 
 
 if __name__ == "__main__":

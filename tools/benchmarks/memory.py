@@ -19,18 +19,23 @@ M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 MB = 2**20
 
 
-def _stages(system: str, workload: Workload) -> Iterator[None]:
+def free_at_once() -> None:
     libc = ctypes.CDLL(None)
     libc.mallopt(M_MMAP_THRESHOLD, 16384)
     libc.mallopt(M_TRIM_THRESHOLD, 0)
+    libc.malloc_trim(0)
+
+
+def _stages(system: str, workload: Workload) -> Iterator[None]:
+    free_at_once()
     import_system(system)  # The baseline includes the imports, the model's too.
     with torch.device("meta"):
         workload.model()
-    libc.malloc_trim(0)
+    free_at_once()
     yield
     step = make_step(system, workload)
     gc.collect()
-    libc.malloc_trim(0)
+    free_at_once()
     yield
     step()
     step()  # The first with optimizer state in place.
@@ -38,8 +43,8 @@ def _stages(system: str, workload: Workload) -> Iterator[None]:
 
 
 class _Meter:
-    def __init__(self, job: Job) -> None:
-        self.job, self.shared = job, 0.0
+    def __init__(self, job: Job, with_files: bool) -> None:
+        self.job, self.with_files, self.shared = job, with_files, 0.0
         self.mapped: list[int] = []
 
     def read(self, file: str, *fields: str) -> list[list[int]]:
@@ -51,24 +56,29 @@ class _Meter:
         return [list(column) for column in zip(*rows)]
 
     def usage(self) -> list[float]:
-        private, mapped = self.read("status", "RssAnon:", "RssShmem:")
+        private, mapped, files = self.read("status", "RssAnon:", "RssShmem:", "RssFile:")
         if mapped != self.mapped:  # PSS walks the page tables, so it is read only on a change.
             self.mapped, self.shared = (
                 mapped,
                 statistics.mean(self.read("smaps_rollup", "Pss_Shmem:")[0]),
             )
-        return [size + self.shared for size in private]
+        return [own + self.shared + self.with_files * file for own, file in zip(private, files)]
+
+
+def peak_of(job: Job, with_files: bool = False) -> float:
+    """The job yields at its baseline, once it is set up, and after what is to be measured."""
+    job.advance()
+    meter = _Meter(job, with_files)
+    baseline = meter.usage()
+    samples: list[list[float]] = []
+    job.advance()
+    job.advance(while_waiting=lambda: samples.append(meter.usage()))
+    return max(now - base for sample in samples for now, base in zip(sample, baseline)) / MB
 
 
 def peak_mb(system: str, workload: Workload, world: int) -> float:
     with Job(world, _stages, system, workload) as job:
-        job.advance()
-        meter = _Meter(job)
-        baseline = meter.usage()
-        samples: list[list[float]] = []
-        job.advance()
-        job.advance(while_waiting=lambda: samples.append(meter.usage()))
-    return max(now - base for sample in samples for now, base in zip(sample, baseline)) / MB
+        return peak_of(job)
 
 
 def floor_mb(workload: Workload, world: int) -> float:
