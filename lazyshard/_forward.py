@@ -36,6 +36,8 @@ class Policy:
 class _Forward:
     """Stands in for one module's `forward`. Copies and pickles of the module get the plain one."""
 
+    __name__ = "forward"
+
     def __init__(self, module: nn.Module, policy: Policy, is_root: bool) -> None:
         self._module = weakref.ref(module)  # A cycle would keep a dropped model's shards.
         self.earlier = vars(module).get("forward")

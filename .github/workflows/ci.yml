@@ -23,3 +23,12 @@ jobs:
       - run: bash .ci/run
         env:
           TORCH: torch==${{ matrix.torch }}.*
+
+  cuda:  # Compiles and links only: there is no GPU here.
+    runs-on: ubuntu-latest
+    container: nvidia/cuda:13.0.0-devel-ubuntu24.04
+    timeout-minutes: 20
+    steps:
+      - uses: actions/checkout@v4
+      - run: apt-get update -qq && apt-get install -y -qq python3-venv
+      - run: LAZYSHARD_CUDA=ON tools/setup

@@ -57,7 +57,7 @@ class Buckets {
   Channel& channel_;
   std::vector<std::vector<Range>> buckets_;
   size_t next_ = 0;
-  size_t arrived_ = 0;  // How many ranges of the next bucket are known to be ready.
+  size_t arrived_ = 0;            // How many ranges of the next bucket are known to be ready.
   std::deque<Flight> reducing_;   // Along this rank's row,
   std::deque<Flight> averaging_;  // then down its column.
   std::function<void()> due_;

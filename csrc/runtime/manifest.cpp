@@ -1,9 +1,11 @@
 #include "csrc/runtime/manifest.h"
 
 #include <ATen/ExpandUtils.h>
+#include <c10/util/hash.h>
 
 #include <map>
 #include <set>
+#include <unordered_set>
 
 #include "csrc/tensor/geometry.h"
 
@@ -68,6 +70,13 @@ std::vector<std::string> manifest_lines(const Manifest& manifest) {
 }
 
 std::string find_overlap(const std::vector<NamedTensor>& parameters) {
+  std::unordered_set<const void*> storages(parameters.size());
+  for (const NamedTensor& named : parameters) {
+    storages.insert(named.tensor.storage().unsafeGetStorageImpl());
+  }
+  if (storages.size() == parameters.size()) {
+    return "";
+  }
   const std::vector<size_t> ties = find_ties(parameters);
   std::map<std::pair<const void*, int64_t>, const NamedTensor*> by_start;
   const auto start_of = [](const at::Tensor& tensor) {
@@ -153,7 +162,8 @@ std::string find_problem(const Team& team, const Manifest& manifest) {
 }  // namespace
 
 std::vector<size_t> find_ties(const std::vector<NamedTensor>& parameters) {
-  std::map<std::tuple<const void*, int64_t, int64_t, c10::ScalarType>, size_t> firsts;
+  using Memory = std::tuple<const void*, int64_t, int64_t, c10::ScalarType>;
+  std::unordered_map<Memory, size_t, c10::hash<Memory>> firsts(parameters.size());
   std::vector<size_t> ties;
   for (const NamedTensor& named : parameters) {
     const at::Tensor& tensor = named.tensor;

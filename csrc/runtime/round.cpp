@@ -21,10 +21,7 @@ namespace autograd = torch::autograd;
 
 constexpr std::string_view kBackward = "backward()";
 
-// Each early step costs a fence, and at most this share of the gradients waits for one.
-constexpr int64_t kMostEarlySteps = 16;
-
-// What each rank says of each leaf at the two fences.
+// What each rank says of each leaf at the first fence.
 enum Opening {
   kAlive,
   kMissing,
@@ -36,7 +33,6 @@ enum Opening {
   kStepsLast,
   kOpeningFlags
 };
-enum Closing { kArrived, kLate, kClosingFlags };
 
 std::unordered_set<const autograd::Node*> reachable_nodes(c10::ArrayRef<at::Tensor> roots) {
   std::unordered_set<const autograd::Node*> seen;
@@ -240,25 +236,6 @@ void Round::prepare(Leaf& leaf) {
   }
 }
 
-void Round::plan_early_steps() {
-  int64_t total = 0;
-  for (const Leaf& leaf : leaves_) {
-    total += leaf.steps_early ? leaf.shard->whole_bytes() : 0;
-  }
-  std::vector<Leaf*> waiting;
-  int64_t bytes = 0;
-  for (Leaf& leaf : leaves_) {
-    if (leaf.steps_early && leaf.shard->whole_bytes() > 0) {
-      waiting.push_back(&leaf);
-      bytes += leaf.shard->whole_bytes();
-      if (bytes >= total / kMostEarlySteps) {
-        leaf.gradient.then = [this, leaves = std::exchange(waiting, {})] { step_early(leaves); };
-        bytes = 0;
-      }
-    }
-  }
-}
-
 void Round::arrive(Leaf& leaf, const at::Tensor& grad) {
   TORCH_CHECK(!(c10::GradMode::is_enabled() && grad.requires_grad()), "lazyshard: on rank ",
               team_->job_rank(), ", backward(create_graph=True) reached ", leaf.shard->name,
@@ -289,29 +266,6 @@ std::vector<bool> Round::closing_flags(const std::vector<Leaf*>& leaves) const {
   }
   flags.insert(flags.end(), {!team_->wants_gradient_norms(), failing_});
   return flags;
-}
-
-void Round::step_early(const std::vector<Leaf*>& leaves) {
-  for (const Leaf* leaf : leaves) {
-    team_->make_casts_plain(*leaf->shard);
-  }
-  team_->pause("a step inside backward()", closing_flags(leaves), [&](const auto& flags) {
-    std::vector<at::Tensor> parameters;
-    for (size_t index = 0; !flags.back() && index < leaves.size(); ++index) {
-      Leaf& leaf = *leaves[index];
-      if (flags[index * kClosingFlags + kArrived] && !flags[index * kClosingFlags + kLate]) {
-        Shard* shard = &publish(leaf);
-        if (std::erase(accumulating_, shard) > 0) {
-          team_->end_write({&shard, 1});
-        }
-        leaf.stepped = true;
-        leaf.kept = leaf.gradient.out = at::Tensor();
-        parameters.push_back(leaf.tensor);
-      }
-    }
-    const at::ThreadLocalStateGuard as_in_the_program(*programs_state_);
-    step_(parameters);
-  });
 }
 
 void Round::finish(bool completed) {

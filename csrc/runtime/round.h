@@ -37,6 +37,9 @@ class Round {
   void run_hooks() const;
 
  private:
+  // What each rank says of each leaf when its gradient should be complete.
+  enum Closing { kArrived, kLate, kClosingFlags };
+
   struct Leaf {
     at::Tensor tensor;
     ShardPtr shard;

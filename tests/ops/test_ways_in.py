@@ -44,6 +44,12 @@ torch.ops.lazyshard.shard(torch.ones(3, requires_grad=True), "").sum().backward(
     assert "not averaged" in error and "torch.ops.lazyshard.backward(loss)" in error
 
 
+@pytest.mark.skipif(os.environ.get("LAZYSHARD_CUDA") != "ON", reason="CUDA was not asked for")
+def test_the_cuda_code_is_linked():
+    assert "libtorch_cuda.so" in run("readelf", "-d", lazyshard.library_path())
+    assert ".nv_fatbin" in run("readelf", "-S", lazyshard.library_path())
+
+
 def test_a_libtorch_program(tmp_path):
     prefix = f"-DCMAKE_PREFIX_PATH={lazyshard.cmake_prefix_path()}"
     run(

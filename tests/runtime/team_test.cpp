@@ -99,22 +99,25 @@ TEST(Team, SeveralThreadsPinThroughOneSmallWindow) {
   });
 }
 
-TEST(Round, AveragesGradientsOnEveryTransport) {
-  for (const Transport transport : {Transport::kC10d, Transport::kShm, Transport::kBackend}) {
-    on_thread_ranks(3, [&](Team& team) {
-      const at::Tensor values = at::arange(100003, at::kFloat) / 1000;
-      const at::Tensor weight = values.clone().requires_grad_();
-      shard_model(team, {.parameters = {{"'weight'", weight}}, .transport = transport});
-      for (int round = 1; round <= 3; ++round) {
-        const at::Tensor loss = (weight.square() * team.rank()).sum();
-        Round backward(team.shared_from_this(), {loss});
-        loss.backward();
-        backward.finish(true);
-        ASSERT_NE(ShardedStorage::of(weight.grad()), nullptr);
-        EXPECT_TRUE(at::allclose(weight.grad(), 2 * round * values));
-      }
-    });
-  }
+void expect_averaged_gradients(Transport transport) {
+  on_thread_ranks(3, [&](Team& team) {
+    const at::Tensor values = at::arange(100003, at::kFloat) / 1000;
+    const at::Tensor weight = values.clone().requires_grad_();
+    shard_model(team, {.parameters = {{"'weight'", weight}}, .transport = transport});
+    for (int round = 1; round <= 3; ++round) {
+      const at::Tensor loss = (weight.square() * team.rank()).sum();
+      Round backward(team.shared_from_this(), {loss});
+      loss.backward();
+      backward.finish(true);
+      ASSERT_NE(ShardedStorage::of(weight.grad()), nullptr);
+      EXPECT_TRUE(at::allclose(weight.grad(), 2 * round * values));
+    }
+  });
 }
+
+TEST(Round, AveragesGradientsOverC10d) { expect_averaged_gradients(Transport::kC10d); }
+TEST(Round, AveragesGradientsInSharedMemory) { expect_averaged_gradients(Transport::kShm); }
+// The tsan preset leaves this out: gloo's reduce-scatter frees its buffers on its own threads.
+TEST(Round, AveragesGradientsByTheBackend) { expect_averaged_gradients(Transport::kBackend); }
 
 }  // namespace lazyshard
