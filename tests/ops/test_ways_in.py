@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 import pytest
 from launch import ROOT, run, torchrun
@@ -46,7 +47,8 @@ torch.ops.lazyshard.shard(torch.ones(3, requires_grad=True), "").sum().backward(
 
 @pytest.mark.skipif(os.environ.get("LAZYSHARD_CUDA") != "ON", reason="CUDA was not asked for")
 def test_the_cuda_code_is_linked():
-    assert "libtorch_cuda.so" in run("readelf", "-d", lazyshard.library_path())
+    assert "libc10_cuda.so" in run("readelf", "-d", lazyshard.library_path())
+    assert re.search(rb"NCCL7?Options", Path(lazyshard.library_path()).read_bytes())
     assert ".nv_fatbin" in run("readelf", "-S", lazyshard.library_path())
 
 

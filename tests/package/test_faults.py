@@ -194,9 +194,8 @@ def little_memory():
         resource.setrlimit(resource.RLIMIT_AS, limits)
 
 
-@on_ranks(2)
-def test_a_real_lack_of_memory_can_be_survived():
-    model = nn.Embedding(5000, 5000)  # More than any free block of the heap.
+def run_out_of_memory():
+    model = nn.Embedding(5000, 5000)
     row = model.weight[7].detach().clone()
     optimizer, ids = sgd(lazyshard.shard(model)), torch.tensor(7)
 
@@ -210,3 +209,9 @@ def test_a_real_lack_of_memory_can_be_survived():
     fails(optimizer.step)
     optimizer.step()
     assert_close(model(ids), row - 0.1)
+
+
+@pytest.mark.parametrize("transport", ["c10d", "shm"])
+def test_a_real_lack_of_memory_can_be_survived(transport):
+    with Ranks(2) as ranks:  # New ones, whose heaps have no large block to spare.
+        ranks.run(run_out_of_memory, transport=transport)
