@@ -29,6 +29,12 @@ void Call::finish(Stack results) const {
   std::ranges::move(results, std::back_inserter(stack_));
 }
 
+c10::intrusive_ptr<c10d::Work> work_in(const c10::IValue& value) {
+  const bool is_work = value.isCustomClass() &&
+                       value.type() == c10::getCustomClassType<c10::intrusive_ptr<c10d::Work>>();
+  return is_work ? value.toCustomClass<c10d::Work>() : nullptr;
+}
+
 c10::IValue map_tensors(const c10::IValue& value,
                         c10::function_ref<at::Tensor(const at::Tensor&)> replace) {
   if (value.isTensor()) {

@@ -69,6 +69,9 @@ class Call {
   size_t base_;
 };
 
+// Null unless `value` is the work of a collective.
+c10::intrusive_ptr<c10d::Work> work_in(const c10::IValue& value);
+
 // `value` with each tensor in it replaced. Lists are copied, since the caller may share them.
 c10::IValue map_tensors(const c10::IValue& value,
                         c10::function_ref<at::Tensor(const at::Tensor&)> replace);

@@ -80,11 +80,8 @@ class Copies {
 
 void wait_for_communication(const Stack& results) {
   for (const c10::IValue& result : results) {
-    if (result.isCustomClass() &&
-        result.type() == c10::getCustomClassType<c10::intrusive_ptr<c10d::Work>>()) {
-      if (const auto work = result.toCustomClass<c10d::Work>()) {
-        work->wait();
-      }
+    if (const auto work = work_in(result)) {
+      work->wait();
     }
   }
 }

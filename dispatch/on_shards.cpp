@@ -94,10 +94,6 @@ bool keeps_placement(const Call& call, const at::Tensor& anchor) {
          (pinned.isNone() || !pinned.toBool());
 }
 
-size_t item_count(const Call& call) {
-  return call.rule.per_item ? call.argument(0).toListRef().size() : 1;
-}
-
 at::Tensor anchor_of(const Call& call, size_t item) {
   c10::SmallVector<std::pair<const at::Tensor*, bool>, 6> operands;
   const at::Tensor* anchor = nullptr;

@@ -7,9 +7,6 @@ namespace lazyshard {
 // Whether the result of clone, _to_copy or a *_like would be placed and laid out as `anchor` is.
 bool keeps_placement(const Call& call, const at::Tensor& anchor);
 
-// How many items a per-item op has; 1 for any other.
-size_t item_count(const Call& call);
-
 // The operand that decides how one item of a pointwise op is split among the ranks. Undefined if
 // that item cannot run on shards. See Note [Which ops run on shards].
 at::Tensor anchor_of(const Call& call, size_t item);

@@ -5,6 +5,7 @@
 #include <unordered_set>
 
 #include "dispatch/casts.h"
+#include "dispatch/counting.h"
 #include "dispatch/fallback.h"
 #include "dispatch/gathered.h"
 
@@ -173,6 +174,9 @@ class Registrar final {
       };
       wrap(DispatchKey::AutogradCPU, run);
       wrap(kShardedKey, run);
+    }
+    if (auto counting = counting_kernel(*op); counting && !has(kCountingKey)) {
+      add(kCountingKey, std::move(*counting));
     }
     if (has(kShardedKey)) {  // Its author knows better.
       return;

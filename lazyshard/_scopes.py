@@ -1,4 +1,4 @@
-"""The context managers `collective` and `gathered`."""
+"""The context managers that open collective scopes, and `gathered`."""
 
 import contextlib
 from collections.abc import Iterator
@@ -35,7 +35,7 @@ def collective() -> Iterator[None]:
 @contextlib.contextmanager
 def scope_over(tensors: list[torch.Tensor]) -> Iterator[None]:
     """A collective scope among the ranks that share the sharded ones of `tensors`."""
-    _native.call("_enter_load", tensors)
+    _native.call("_enter_scope_over", tensors)
     with closing_with("leave_collective"):
         yield
 

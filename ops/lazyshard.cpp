@@ -1,4 +1,3 @@
-#include <c10/util/env.h>
 #include <lazyshard/lazyshard.h>
 #include <torch/nn/module.h>
 #include <torch/optim/optimizer.h>
@@ -12,22 +11,6 @@
 
 namespace lazyshard {
 namespace {
-
-Transport parse_transport(const std::string& argument) {
-  const std::string variable = c10::utils::get_env("LAZYSHARD_TRANSPORT").value_or("");
-  const bool from_variable = argument == "auto" && !variable.empty();
-  const std::string& name = from_variable ? variable : argument;
-  if (from_variable && name == "_backend") {
-    return Transport::kBackend;
-  }
-  TORCH_CHECK_VALUE(name == "auto" || name == "c10d" || name == "shm",
-                    "lazyshard: ", from_variable ? "LAZYSHARD_TRANSPORT" : "transport",
-                    " must be 'auto', 'c10d' or 'shm', not '", name, "'.");
-  if (name == "auto") {
-    return Transport::kAuto;
-  }
-  return name == "shm" ? Transport::kShm : Transport::kC10d;
-}
 
 std::vector<NamedTensor> distinct(const torch::OrderedDict<std::string, at::Tensor>& tensors) {
   std::vector<NamedTensor> named;
@@ -52,37 +35,6 @@ void run_then_close(const std::function<void()>& body, void (*close)(bool)) {
 }
 
 }  // namespace
-
-ShardResult shard_named(Manifest manifest, const Groups& groups, const Options& options,
-                        std::optional<int64_t> model) {
-  TORCH_CHECK_VALUE(options.max_gathered_bytes.value_or(1) > 0,
-                    "lazyshard: max_gathered_bytes must be positive, not ",
-                    *options.max_gathered_bytes, ".");
-  TORCH_CHECK_VALUE(!options.timeout || options.timeout->count() > 0,
-                    "lazyshard: timeout must be positive.");
-  manifest.transport = parse_transport(options.transport);
-  manifest.max_gathered_bytes = options.max_gathered_bytes;
-  for (auto* list : {&manifest.parameters, &manifest.replicas, &manifest.buffers}) {
-    for (NamedTensor& named : *list) {
-      named.name = "'" + named.name + "'";
-    }
-  }
-  register_kernels();
-  const std::shared_ptr<Team> team = team_for(groups, manifest.target_device());
-  for (Channel* channel : team->mesh().channels()) {
-    if (options.timeout) {
-      channel->set_timeout(*options.timeout);
-    }
-  }
-  return shard_model(*team, std::move(manifest), model);
-}
-
-ShardedStorage& sharded_storage(const at::Tensor& tensor, const char* function) {
-  ShardedStorage* storage = ShardedStorage::of(tensor);
-  TORCH_CHECK_VALUE(storage != nullptr, "lazyshard: ", function,
-                    " takes a sharded tensor. Check with is_sharded first.");
-  return *storage;
-}
 
 Group gloo_group(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size) {
   TORCH_CHECK_VALUE(store && 0 <= rank && rank < size,

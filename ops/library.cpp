@@ -2,7 +2,6 @@
 // they are, sharded or not.
 
 #include <torch/library.h>
-#include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
 
 #include <unordered_set>
 
@@ -56,21 +55,6 @@ c10::Dict<std::string, int64_t> stats_op(at::TensorList tensors) {
 }
 
 }  // namespace
-
-Group group_named(const std::string& name) {
-  return name.empty() ? Group() : c10d::resolve_process_group(name);
-}
-
-std::vector<NamedTensor> zip_names(const Names& names, at::TensorList tensors) {
-  TORCH_CHECK_VALUE(names.size() == tensors.size(), "lazyshard: got ", names.size(), " names for ",
-                    tensors.size(), " tensors.");
-  std::vector<NamedTensor> named;
-  named.reserve(names.size());
-  for (size_t index = 0; index < names.size(); ++index) {
-    named.push_back({names[index], tensors[index]});
-  }
-  return named;
-}
 
 TORCH_LIBRARY(lazyshard, m) {
   m.def("shard(Tensor tensor, str group_name) -> Tensor",

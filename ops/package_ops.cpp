@@ -1,4 +1,5 @@
-// The ops that serve the Python package only. Their names start with an underscore.
+// The ops through which the Python package acts. They are private, so their names start with an
+// underscore.
 
 #include <torch/library.h>
 
@@ -9,7 +10,6 @@
 #include "csrc/runtime/tensors.h"
 #include "csrc/tensor/filling.h"
 #include "csrc/tensor/geometry.h"
-#include "csrc/tensor/remote_device.h"
 #include "csrc/transport/interrupts.h"
 #include "dispatch/registration.h"
 #include "ops/entry.h"
@@ -132,61 +132,8 @@ std::string first_text_op(const at::Tensor& tensor, const std::string& topic,
                           const std::string& text) {
   Team& team = Team::of(sharded_storage(tensor, "an agreement"));
   const auto held = team.lock();
-  team.fence(topic, team.in_scope() ? Phase::kScope : Phase::kForward);
+  team.check_in(topic);
   return team.mesh().first_text(text);
-}
-
-// Which elements this rank has: the dimension of the split or -1, and where its chunk or run
-// starts. Empty if that cannot be said in the terms of `tensor`, which is some other view.
-std::vector<int64_t> local_place(const at::Tensor& tensor) {
-  if (!is_whole_view(tensor)) {
-    return {};
-  }
-  const ShardedStorage& storage = *ShardedStorage::of(tensor);
-  const ChunkLayout& layout = storage.shard().layout;
-  const int64_t begin = layout.begin(Team::of(storage).rank());
-  const ChunkLayout::Split* split = layout.split();
-  if (split == nullptr) {
-    return {-1, begin};
-  }
-  if (tensor.sizes() != split->sizes || tensor.strides() != split->strides) {
-    return {};
-  }
-  return {split->spec.dim, begin / (split->outer * split->inner)};
-}
-
-// The job's numbers for the ranks of the row that splits `tensor`.
-std::vector<int64_t> row_of(const at::Tensor& tensor) {
-  const Channel& channel = Team::of(sharded_storage(tensor, "a query")).channel();
-  std::vector<int64_t> ranks;
-  ranks.reserve(channel.size());
-  for (int rank = 0; rank < channel.size(); ++rank) {
-    ranks.push_back(channel.job_rank(rank));
-  }
-  return ranks;
-}
-
-// The name, transport and gathered bytes of each unit that holds one of `tensors`.
-std::tuple<Names, Names, std::vector<int64_t>> units_of(at::TensorList tensors) {
-  std::tuple<Names, Names, std::vector<int64_t>> units;
-  std::unordered_set<const Unit*> seen{nullptr};
-  for (const at::Tensor& tensor : tensors) {
-    const ShardedStorage* storage = source_of(tensor);
-    if (const Unit* unit = storage != nullptr ? storage->shard().unit : nullptr;
-        seen.insert(unit).second) {
-      std::get<0>(units).push_back(unit->name);
-      std::get<1>(units).emplace_back(unit->counters->transport);
-      std::get<2>(units).push_back(unit->parcel.bytes);
-    }
-  }
-  return units;
-}
-
-std::tuple<std::string, std::optional<std::string>, std::optional<int64_t>,
-           std::optional<c10::Device>>
-parse_remote_device(const std::string& text) {
-  const RemoteDevice parsed = RemoteDevice::parse(text);
-  return {parsed.str(), parsed.worker_name, parsed.rank, parsed.device};
 }
 
 }  // namespace
@@ -201,9 +148,6 @@ TORCH_LIBRARY_FRAGMENT(lazyshard, m) {
                             const std::vector<int64_t>& spec, c10::Device device) {
     return shard_alone(*team_for(groups_named(groups), device), tensor, spec_from(spec), device);
   });
-  m.def("_are_seated",
-        [](at::TensorList parameters) { return std::ranges::all_of(parameters, is_seated); });
-  m.def("_parse_remote_device", &parse_remote_device);
 
   m.def("_assign_data", [](const at::Tensor& tensor, const at::Tensor& value) {
     sharded_storage(tensor, "assigning to .data");
@@ -213,28 +157,13 @@ TORCH_LIBRARY_FRAGMENT(lazyshard, m) {
   m.def("_lend", &lend);
   m.def("_cast_for_forward", &cast_all);
   m.def("_make_cast_plain", &make_cast_plain);
-  m.def("_is_parameter_or_cast", [](const at::Tensor& tensor) {
-    const ShardedStorage* storage = source_of(tensor);
-    return storage != nullptr && storage->shard().unit != nullptr;
-  });
-  m.def("_line_up", [](at::TensorList tensors) {
-    return std::ranges::all_of(tensors, [&](const at::Tensor& tensor) {
-      return lines_up(tensor, tensors.front()) && !ShardedStorage::of(tensor)->shard().offloaded;
-    });
-  });
-  m.def("_local_place", &local_place);
   m.def("_local_elements",
         [](const at::Tensor& tensor) { return local_elements(tensor, /*watched=*/false); });
   m.def("_overwrite_locally", &overwrite_locally);
   m.def("_write_from_first", &write_from_first);
-  m.def("_is_first_rank", [](const at::Tensor& tensor) {
-    return Team::of(sharded_storage(tensor, "a query")).mesh().is_first();
-  });
-  m.def("_row_of", &row_of);
-  m.def("_units_of", &units_of);
 
   m.def("_first_text", &first_text_op);
-  m.def("_enter_load", [](at::TensorList tensors) { enter_scope("a load", tensors); });
+  m.def("_enter_scope_over", [](at::TensorList tensors) { enter_scope("a load", tensors); });
   m.def("_enter_step", &enter_step_op);
   m.def("_suspend_scopes", &suspend_scopes);
   m.def("_resume_scopes", &resume_scopes);
@@ -243,8 +172,6 @@ TORCH_LIBRARY_FRAGMENT(lazyshard, m) {
   m.def("_leave", &leave_teams);
 
   m.def("_register_kernels", &register_kernels);
-  m.def("_key_bits",
-        [] { return static_cast<int64_t>(c10::DispatchKeySet(kShardedKey).raw_repr()); });
   m.class_<Pins>("_Pins")
       .def(torch::init<std::vector<at::Tensor>>())
       .def("release", [](const c10::intrusive_ptr<Pins>& self) { self->pins.clear(); });

@@ -21,6 +21,7 @@ file(GLOB sources CONFIGURE_DEPENDS "sim/*.cpp")
 add_library(sim_device SHARED ${sources})
 set_target_properties(sim_device PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_compile_options(sim_device PRIVATE -O0 ${lazyshard_warnings})
+target_include_directories(sim_device PRIVATE ..)
 target_link_libraries(sim_device PRIVATE lazyshard::torch)
 target_link_options(sim_device PRIVATE -Wl,--no-undefined)
 

@@ -38,12 +38,4 @@ ChunkLayout layout_of(const NamedTensor& parameter, int ranks);
 c10::ScalarType room_for(const NamedTensor& parameter);
 int64_t gathered_size(const ChunkLayout& layout, c10::ScalarType dtype);
 
-// Collective. Raises the same error on every rank if any has a `problem`, or `lines` that differ
-// from the first rank's. A line is a name and its facts, with tabs between.
-void check_alike(Team& team, const std::string& problem, const std::vector<std::string>& lines);
-
-// Collective. Raises the same error on every rank if any rank's manifest cannot be sharded or
-// differs from rank 0's. It changes nothing.
-void check_manifest(Team& team, const Manifest& manifest);
-
 }  // namespace lazyshard

@@ -41,8 +41,7 @@ void average_replicas(Team& team) {
   if (replicas.empty() || team.mesh().size() == 1) {
     return;
   }
-  flags =
-      team.mesh().meet(team.ledger(), "the averaging of whole parameters", 0, {0, {}, flags}).flags;
+  flags = team.mesh().meet("the averaging of whole parameters", 0, {0, {}, flags}).flags;
 
   std::vector<int32_t> alive;
   for (int32_t index = 0; index < std::ssize(replicas); ++index) {

@@ -37,6 +37,8 @@ class Round {
   void run_hooks() const;
 
  private:
+  static constexpr std::string_view kBackward = "backward()";
+
   // What each rank says of each leaf when its gradient should be complete.
   enum Closing { kArrived, kLate, kClosingFlags };
 

@@ -1,6 +1,7 @@
 #include "csrc/runtime/sharding.h"
 
 #include "csrc/device/no_dispatch_guard.h"
+#include "csrc/runtime/manifest_checks.h"
 #include "csrc/runtime/model_builder.h"
 #include "csrc/runtime/pins.h"
 #include "csrc/runtime/tensors.h"
@@ -12,18 +13,11 @@ namespace {
 
 constexpr std::string_view kSharding = "shard()";
 
-void copy_from_first(Mesh& mesh, const at::Tensor& tensor) {
-  for (Channel* channel : mesh.channels()) {
-    lazyshard::copy_from_first(*channel, tensor);
-  }
-}
-
 // The fences around a change to what is sharded. Nobody reads between them.
 template <typename Change>
 void between_fences(Team& team, const Manifest& manifest, Change change) {
   const auto held = team.lock();
   const NoDispatchGuard hidden;
-  const Phase after = team.in_scope() ? Phase::kScope : Phase::kForward;
   for (const NamedTensor& parameter : manifest.parameters) {
     make_cast_plain(parameter.tensor);
   }
@@ -32,12 +26,12 @@ void between_fences(Team& team, const Manifest& manifest, Change change) {
     check_manifest(team, manifest);
     change();
   } catch (const c10::ValueError&) {
-    team.fence(kSharding, after);
+    team.check_in(kSharding);
     throw;
   } catch (const std::exception&) {  // Out of memory, say, with the others waiting.
     team.channel().or_fail(kSharding, [] { throw; });
   }
-  team.fence("the end of shard()", after);
+  team.check_in("the end of shard()");
 }
 
 }  // namespace
@@ -88,7 +82,7 @@ ShardResult shard_model(Team& team, Manifest manifest, std::optional<int64_t> mo
 void check_arguments(Team& team, const std::string& problem,
                      const std::vector<std::string>& lines) {
   const auto held = team.lock();
-  team.fence(kSharding, team.in_scope() ? Phase::kScope : Phase::kForward);
+  team.check_in(kSharding);
   check_alike(team, problem, lines);
 }
 

@@ -23,7 +23,7 @@ int fork_depth() {
 }  // namespace
 
 Team::Team(const Groups& groups, c10::Device device)
-    : mesh_(groups, device), process_(fork_depth()) {
+    : mesh_(groups, device, ledger_), process_(fork_depth()) {
   channel_.listen([this](int source, const Message& message) { handle(source, message); });
   mesh_.across().listen({});
 }
@@ -219,15 +219,13 @@ std::vector<bool> Team::hold_fence(std::string_view topic, Phase next, std::vect
   gatherer_.finish_arrivals();
   const Ledger::Account account = ledger_.open_fence();
   unplanned_.catch_up();
-  for (Channel* channel : mesh_.channels()) {
-    channel->set_position(topic, ledger_.epoch());
-  }
+  mesh_.reach_fence(topic);
 
   const auto callers = std::ssize(flags);
   flags.push_back(account.away_from_home);
   flags.insert(flags.end(), account.held.begin(), account.held.end());
-  Ballot all =
-      mesh_.meet(ledger_, topic, account.digest, {planned_.reach(), trace, std::move(flags)});
+  Ballot all = mesh_.meet(topic, account.digest, {planned_.reach(), trace, std::move(flags)});
+  mesh_.pass_fence();
   paused_ ? planned_.pause(all.reach) : planned_.finish(all.reach);
   ledger_.settle({all.flags.begin() + callers + 1, all.flags.end()}, paused_);
   if (transports_.shares_memory() && all.flags[callers] && next != Phase::kScope) {

@@ -55,6 +55,10 @@ class Team final : public ShardOwner, public std::enable_shared_from_this<Team> 
 
   // Collective. Returns which of `flags` any rank set. See Note [Versions and fences].
   std::vector<bool> fence(std::string_view topic, Phase next, std::vector<bool> flags = {});
+  // Collective. A fence after which the program goes on as it was, inside a scope or not.
+  void check_in(std::string_view topic) {
+    fence(topic, in_scope() ? Phase::kScope : Phase::kForward);
+  }
   // Collective, inside a scope. Checks that every rank is at `op`, so that they may combine values.
   void agree(std::string_view op, size_t count);
 
@@ -87,9 +91,9 @@ class Team final : public ShardOwner, public std::enable_shared_from_this<Team> 
   void drop_unused_models();
 
   TeamLock mutex_;
+  Ledger ledger_;
   Mesh mesh_;
   Channel& channel_ = mesh_.within();
-  Ledger ledger_;
   Transports transports_{mesh_};
   UnplannedLane unplanned_{channel_, ledger_};
   PlannedLane planned_{channel_};

@@ -8,8 +8,6 @@
 namespace lazyshard {
 namespace {
 
-using WeakGroup = c10::weak_intrusive_ptr<c10d::ProcessGroup>;
-
 struct Registry {
   struct Entry {
     WeakGroup within;

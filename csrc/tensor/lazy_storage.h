@@ -6,10 +6,9 @@
 #include <typeinfo>
 
 #include "csrc/device/streams.h"
+#include "csrc/tensor/shard.h"
 
 namespace lazyshard {
-
-struct Unit;
 
 // Tensors on lazy storage carry this key beside their device's. It ranks below Python, so modes run
 // first, and it leaves PrivateUse1 to real devices.

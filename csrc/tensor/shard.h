@@ -2,7 +2,6 @@
 
 #include <ATen/core/Tensor.h>
 
-#include <atomic>
 #include <memory>
 #include <optional>
 #include <string>
@@ -11,34 +10,11 @@
 #include "csrc/device/memory.h"
 #include "csrc/device/streams.h"
 #include "csrc/tensor/chunk_layout.h"
+#include "csrc/tensor/counters.h"
 
 namespace lazyshard {
 
-struct Unit;
-
-// What has been done on behalf of one model. Its gradients and optimizer state count too.
-struct Counters {
-  int64_t model = 0;  // Which, among those of this process.
-  std::string_view transport = "c10d";
-  std::atomic<int64_t> window_bytes = 0;
-  std::atomic<int64_t> gathered_bytes = 0;
-  std::atomic<int64_t> peak_gathered_bytes = 0;
-  std::atomic<int64_t> gathers = 0;
-  std::atomic<int64_t> planned_gathers = 0;
-  std::atomic<int64_t> prefetched_gathers = 0;
-  std::atomic<int64_t> gather_wait_ns = 0;
-  std::atomic<int64_t> reduction_wait_ns = 0;
-  std::atomic<int64_t> received_bytes = 0;
-  std::atomic<int64_t> requests = 0;
-  std::atomic<int64_t> reductions = 0;
-
-  void add_gathered(int64_t bytes) {
-    const int64_t now = gathered_bytes += bytes;
-    if (now > peak_gathered_bytes) {
-      peak_gathered_bytes = now;
-    }
-  }
-};
+struct Unit;  // Opaque here: only the runtime looks inside.
 
 // A shard's place in its history of writes. `history` hashes which writes those were, so ranks
 // that made different ones are caught and do not read each other's data.

@@ -8,29 +8,38 @@
 namespace lazyshard {
 namespace {
 
+// Each pass reads two sources, since a peer's bytes come from another core's cache and two streams
+// of misses overlap. The last pass also writes, so two ranks need only that one.
 template <typename Sent, typename T>
 void average_elements(T* out, int64_t count, std::span<const std::byte* const> sources,
                       bool accumulate) {
   using Sum = std::common_type_t<at::opmath_type<Sent>, at::opmath_type<T>>;
   constexpr int64_t kBlock = 512;  // The sums stay in the first-level cache.
+  static const std::array<Sent, kBlock> zeros{};
   const Sum scale = Sum(1) / static_cast<Sum>(sources.size());
   std::array<Sum, kBlock> sums;
   for (int64_t first = 0; first < count; first += kBlock) {
     const int64_t length = std::min(kBlock, count - first);
-    sums.fill(Sum(0));
-    for (const std::byte* source : sources) {
-      if (source == nullptr) {
-        continue;
+    const auto block_of = [&](size_t rank) {
+      const bool has_values = rank < sources.size() && sources[rank] != nullptr;
+      return has_values ? reinterpret_cast<const Sent*>(sources[rank]) + first : zeros.data();
+    };
+    std::fill_n(sums.begin(), length, Sum(0));
+    for (size_t rank = 0; rank < sources.size(); rank += 2) {
+      const Sent* a = block_of(rank);
+      const Sent* b = block_of(rank + 1);
+      const auto sum_at = [&](int64_t index) {
+        return sums[index] + static_cast<Sum>(a[index]) + static_cast<Sum>(b[index]);
+      };
+      const bool is_last = rank + 2 >= sources.size();
+      for (int64_t index = 0; !is_last && index < length; ++index) {
+        sums[index] = sum_at(index);
       }
-      const Sent* values = reinterpret_cast<const Sent*>(source) + first;
-      for (int64_t index = 0; index < length; ++index) {
-        sums[index] += static_cast<Sum>(values[index]);
+      for (int64_t index = 0; is_last && index < length; ++index) {
+        const Sum mean = sum_at(index) * scale;
+        T& result = out[first + index];
+        result = static_cast<T>(accumulate ? static_cast<Sum>(result) + mean : mean);
       }
-    }
-    for (int64_t index = 0; index < length; ++index) {
-      const Sum mean = sums[index] * scale;
-      T& result = out[first + index];
-      result = static_cast<T>(accumulate ? static_cast<Sum>(result) + mean : mean);
     }
   }
 }

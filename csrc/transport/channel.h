@@ -7,6 +7,7 @@
 #include <map>
 #include <thread>
 
+#include "csrc/transport/collective_order.h"
 #include "csrc/transport/gloo_backend.h"
 #include "csrc/transport/message.h"
 #include "csrc/transport/ticker.h"
@@ -32,11 +33,14 @@ class Channel {
   using Handler = std::function<void(int source, const Message&)>;
 
   // `backend` is null in a world of one. `job_ranks` are the ranks' numbers in the whole job.
-  Channel(BackendPtr backend, std::vector<int> job_ranks, std::chrono::milliseconds timeout);
+  Channel(BackendPtr backend, std::vector<int> job_ranks, std::chrono::milliseconds timeout,
+          CollectiveOrder& order);
   ~Channel();
 
   int rank() const { return rank_; }
   int size() const { return size_; }
+  // The other ranks, starting from the next, so that they do not all address one at once.
+  const std::vector<int>& peers() const { return peers_; }
   // What messages call a rank.
   int job_rank(int rank) const { return job_ranks_[rank]; }
   int job_rank() const { return job_rank(rank_); }
@@ -67,8 +71,9 @@ class Channel {
   // `doing` completes the sentence "rank 0 is waiting ...". `on_tick` is called while it lasts.
   void await(Transfer& transfer, std::string_view doing, const std::function<void()>& on_tick = {});
 
-  // Marks the job as broken, here and on every other rank. The first reason stands.
-  void report(const std::string& reason) noexcept;
+  // Marks the job as broken, here and on every other rank. The first reason stands. If the
+  // program's own collectives on some group can never end, `stuck_group` is the hash of its name.
+  void report(const std::string& reason, uint64_t stuck_group = 0) noexcept;
   [[noreturn]] void fail(const std::string& reason);
   // Runs a step that the peers count on. If it throws, they are told, rather than left waiting.
   template <typename Step>
@@ -90,14 +95,16 @@ class Channel {
 
  private:
   friend class Exchange;
+  using Clock = std::chrono::steady_clock;
 
   void serve();
   void reap();
-  void ping(int peer);
+  void ping(int peer, const Message& message = {});
   void ping_all();
   void check_for_interrupt();
   void handle(int source, const Message& message);
-  void record_failure(const std::string& reason);
+  void check_for_deadlock(int source, const Message& heartbeat);
+  void record_failure(const std::string& reason, uint64_t stuck_group = 0);
   [[noreturn]] void lost(int peer);
   std::string waiting();
   std::string standing();
@@ -107,6 +114,8 @@ class Channel {
   const int rank_;
   const int size_;
   const std::vector<int> job_ranks_;
+  std::vector<int> peers_;
+  CollectiveOrder& order_;
   Channel* linked_ = nullptr;
   std::atomic<std::chrono::milliseconds> timeout_;
   std::atomic<int64_t> control_messages_ = 0;

@@ -10,6 +10,7 @@
 #include <random>
 
 #include "csrc/device/fast_paths.h"
+#include "csrc/transport/unshared_sockets.h"
 
 namespace lazyshard {
 namespace {
@@ -61,8 +62,12 @@ BackendPtr private_gloo(c10d::ProcessGroup& group, const StorePtr& store) {
   const auto options = std::async(std::launch::async, make_device).get();
   options->devices.resize(1);
   options->threads = 1;
-  return c10::make_intrusive<c10d::ProcessGroupGloo>(store, group.getRank(), group.getSize(),
-                                                     options);
+  BackendPtr backend;
+  with_unshared_sockets([&] {
+    backend = c10::make_intrusive<c10d::ProcessGroupGloo>(store, group.getRank(), group.getSize(),
+                                                          options);
+  });
+  return backend;
 }
 
 BackendPtr private_backend(c10d::ProcessGroup& group, c10::Device device, const StorePtr& store) {

@@ -6,6 +6,7 @@ namespace lazyshard {
 
 using BackendPtr = c10::intrusive_ptr<c10d::Backend>;
 using GroupPtr = c10::intrusive_ptr<c10d::ProcessGroup>;
+using WeakGroup = c10::weak_intrusive_ptr<c10d::ProcessGroup>;
 using StorePtr = c10::intrusive_ptr<c10d::Store>;
 
 // A process group of CPU ranks that meet through `store`.

@@ -8,8 +8,6 @@
 namespace lazyshard {
 namespace {
 
-using WeakGroup = c10::weak_intrusive_ptr<c10d::ProcessGroup>;
-
 StorePtr store_for(const GroupPtr& group, c10::Device device) {
   const NoDispatchGuard hidden;
   return group && group->getSize() > 1 ? fresh_store(*group, device) : StorePtr();
@@ -19,21 +17,23 @@ StorePtr part_of_store(const StorePtr& store, const std::string& name) {
   return c10::make_intrusive<c10d::PrefixStore>(name, store);
 }
 
-Channel open_channel(const GroupPtr& group, const StorePtr& store, const std::vector<int>& ranks) {
+Channel open_channel(const GroupPtr& group, const StorePtr& store, const std::vector<int>& ranks,
+                     CollectiveOrder& order) {
   if (!group) {
-    return {{}, ranks.empty() ? std::vector{0} : ranks, kProcessGroupDefaultTimeout};
+    return {{}, ranks.empty() ? std::vector{0} : ranks, kProcessGroupDefaultTimeout, order};
   }
   return {store ? private_gloo(*group, part_of_store(store, "channel")) : BackendPtr(),
-          ranks.empty() ? job_ranks_of(*group) : ranks, timeout_of(*group)};
+          ranks.empty() ? job_ranks_of(*group) : ranks, timeout_of(*group), order};
 }
 
 }  // namespace
 
-Mesh::Mesh(const Groups& groups, c10::Device device)
-    : row_{WeakGroup(groups.within), store_for(groups.within, device)},
+Mesh::Mesh(const Groups& groups, c10::Device device, Ledger& ledger)
+    : ledger_(ledger),
+      row_{WeakGroup(groups.within), store_for(groups.within, device)},
       column_{WeakGroup(groups.across), store_for(groups.across, device)},
-      within_(open_channel(groups.within, row_.store, groups.within_ranks)),
-      across_(open_channel(groups.across, column_.store, groups.across_ranks)) {
+      within_(open_channel(groups.within, row_.store, groups.within_ranks, order_)),
+      across_(open_channel(groups.across, column_.store, groups.across_ranks, order_)) {
   within_.link(across_);
 }
 
@@ -49,11 +49,18 @@ BackendPtr Mesh::communicator(const Channel& channel, c10::Device device, std::s
                          part_of_store(line.store, c10::str(device.type(), "/", use)));
 }
 
-Ballot Mesh::meet(Ledger& ledger, std::string_view topic, uint64_t digest, Ballot mine) {
-  Ballot all = lazyshard::meet(within_, ledger, topic, digest, std::move(mine));
+void Mesh::reach_fence(std::string_view topic) {
+  for (Channel* channel : channels()) {
+    channel->set_position(topic, ledger_.epoch());
+  }
+  order_.reach_fence(topic);
+}
+
+Ballot Mesh::meet(std::string_view topic, uint64_t digest, Ballot mine) {
+  Ballot all = lazyshard::meet(within_, ledger_, topic, digest, std::move(mine));
   if (is_replicated()) {
     all.flags =
-        lazyshard::meet(across_, ledger, topic, digest, {0, {}, std::move(all.flags)}).flags;
+        lazyshard::meet(across_, ledger_, topic, digest, {0, {}, std::move(all.flags)}).flags;
   }
   return all;
 }

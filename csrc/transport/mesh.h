@@ -22,7 +22,7 @@ struct Groups {
 class Mesh {
  public:
   // Collective.
-  Mesh(const Groups& groups, c10::Device device);
+  Mesh(const Groups& groups, c10::Device device, Ledger& ledger);
   ~Mesh() { close(); }
 
   Channel& within() { return within_; }
@@ -37,8 +37,12 @@ class Mesh {
   // rank is alone there. `use` tells several apart.
   BackendPtr communicator(const Channel& channel, c10::Device device, std::string_view use);
 
+  // Around each fence, so that a wait that cannot end is explained.
+  void reach_fence(std::string_view topic);
+  void pass_fence() { order_.pass_fence(); }
+
   // As their namesakes for one channel. `reach` and `trace` concern the row alone.
-  Ballot meet(Ledger& ledger, std::string_view topic, uint64_t digest, Ballot mine);
+  Ballot meet(std::string_view topic, uint64_t digest, Ballot mine);
   void broadcast(Span bytes, std::string_view doing);
   std::string first_text(const std::string& text);
   at::Tensor sum(at::Tensor tensor);
@@ -51,10 +55,12 @@ class Mesh {
 
  private:
   struct Line {
-    c10::weak_intrusive_ptr<c10d::ProcessGroup> group;
+    WeakGroup group;
     StorePtr store;  // Null if this rank is alone.
   };
 
+  Ledger& ledger_;
+  CollectiveOrder order_{ledger_};
   const Line row_;
   const Line column_;
   Channel within_;

@@ -24,10 +24,10 @@ struct Message {
     kNudge,     // Join the planned gathers up to slot `number`.
     kFreed,     // The ranks below the sender all freed the set of shards that hashes to `number`.
     kRelease,   // Every rank did.
-    kAbort,     // The job is broken; `text` says how.
+    kAbort,     // The job is broken; `text` says how. `number` is as for Channel::report.
     kQuery,     // Where do you stand?
     kStanding,  // `text` says where.
-    kPing,
+    kPing,      // See CollectiveOrder::heartbeat.
   };
 
   static constexpr size_t kMaxBytes = 8192;

@@ -7,14 +7,6 @@
 
 namespace lazyshard {
 
-std::vector<int> PairedCollectives::peers() const {
-  std::vector<int> ranks;
-  for (int step = 1; step < channel_.size(); ++step) {
-    ranks.push_back((channel_.rank() + step) % channel_.size());
-  }
-  return ranks;
-}
-
 TransferPtr PairedCollectives::offer(const Parcel& parcel, int slot) {
   auto exchange = std::make_unique<Exchange>(channel_);
   std::vector<Span> chunks;
@@ -22,7 +14,7 @@ TransferPtr PairedCollectives::offer(const Parcel& parcel, int slot) {
     chunks.push_back(span_of(member.sent));
     exchange->keep(member.sent);
   }
-  for (const int peer : peers()) {
+  for (const int peer : channel_.peers()) {
     exchange->send(peer, tags::kFirstSlot + slot, chunks, Parts::kPacked);
   }
   return exchange;
@@ -31,7 +23,7 @@ TransferPtr PairedCollectives::offer(const Parcel& parcel, int slot) {
 TransferPtr PairedCollectives::gather(const Parcel& parcel, int slot, const at::Tensor& buffer) {
   auto exchange = std::make_unique<Exchange>(channel_);
   exchange->keep(buffer);
-  for (const int peer : peers()) {
+  for (const int peer : channel_.peers()) {
     std::vector<Span> chunks;
     for (const Parcel::Member& member : parcel.members) {
       chunks.push_back(member.chunk_in(buffer, peer));
@@ -49,7 +41,7 @@ TransferPtr PairedCollectives::reduce(std::vector<Piece> pieces) {
   auto exchange = std::make_unique<Exchange>(channel_);
   const std::vector<int64_t> offsets = piece_offsets(pieces, rank);
   std::vector<std::byte*> inboxes(channel_.size());
-  for (const int peer : peers()) {
+  for (const int peer : channel_.peers()) {
     inboxes[peer] = exchange->scratch(offsets.back());
     std::vector<Span> parts;
     for (size_t index = 0; index < pieces.size(); ++index) {
@@ -69,7 +61,7 @@ TransferPtr PairedCollectives::reduce(std::vector<Piece> pieces) {
     zeros = exchange->scratch(zero_bytes);
     std::memset(zeros, 0, zero_bytes);
   }
-  for (const int peer : peers()) {
+  for (const int peer : channel_.peers()) {
     std::vector<Span> parts;
     parts.reserve(pieces.size());
     for (const Piece& piece : pieces) {

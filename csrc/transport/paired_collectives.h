@@ -18,9 +18,6 @@ class PairedCollectives : public Collectives {
   int64_t max_reduction_bytes() const override { return int64_t{16} << 20U; }
 
  private:
-  // The other ranks, starting from the next, so that they do not all address one at once.
-  std::vector<int> peers() const;
-
   Channel& channel_;
 };
 

@@ -66,4 +66,10 @@ void copy_from_first(Channel& channel, const at::Tensor& tensor) {
   }
 }
 
+void copy_from_first(Mesh& mesh, const at::Tensor& tensor) {
+  for (Channel* channel : mesh.channels()) {
+    copy_from_first(*channel, tensor);
+  }
+}
+
 }  // namespace lazyshard

@@ -16,5 +16,6 @@ std::vector<at::Tensor> scatter_from_first(Mesh& mesh, std::span<const Scattered
 
 // Collective. Overwrites a plain tensor with the first rank's.
 void copy_from_first(Channel& channel, const at::Tensor& tensor);
+void copy_from_first(Mesh& mesh, const at::Tensor& tensor);
 
 }  // namespace lazyshard

@@ -57,8 +57,7 @@ TransferPtr UnplannedLane::fetch(std::span<const Target> targets, const at::Tens
   };
   in_requests(targets.size(), [&](size_t first, size_t count) {
     const Message request = make_request(Message::Type::kRead, targets.subspan(first, count));
-    for (int step = 1; step < channel_.size(); ++step) {
-      const int peer = (channel_.rank() + step) % channel_.size();
+    for (const int peer : channel_.peers()) {
       std::vector<Span> parts;
       for (const Target& target : targets.subspan(first, count)) {
         parts.push_back(land(target, peer));
@@ -108,13 +107,11 @@ std::vector<double> UnplannedLane::norms(std::span<Shard* const> shards, double 
   in_requests(shards.size(), [&](size_t first, size_t length) {
     Message request = make_request(Message::Type::kNorm, std::span(targets).subspan(first, length));
     request.order = order;
-    for (int peer = 0; peer < channel_.size(); ++peer) {
-      if (peer != channel_.rank()) {
-        exchange.receive(peer, static_cast<int>(request.number),
-                         {reinterpret_cast<std::byte*>(partial + peer * count + first),
-                          static_cast<int64_t>(length * sizeof(double))});
-        channel_.post(peer, request);
-      }
+    for (const int peer : channel_.peers()) {
+      exchange.receive(peer, static_cast<int>(request.number),
+                       {reinterpret_cast<std::byte*>(partial + peer * count + first),
+                        static_cast<int64_t>(length * sizeof(double))});
+      channel_.post(peer, request);
     }
   });
   std::vector<Content> mine;

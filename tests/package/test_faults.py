@@ -102,8 +102,26 @@ def test_every_rank_names_the_one_at_fault(fault, transport, features, pattern):
             assert re.match(f"lazyshard: .*{pattern}", message), message
 
 
+def be_killed_and_leave_a_worker():
+    model, processes = lazyshard.shard(Net()), [None, None]
+    dist.all_gather_object(processes, os.getpid())
+    if dist.get_rank() == 1:
+        if os.fork() == 0:  # As a DataLoader's worker that is stuck in its dataset.
+            while Path(f"/proc/{processes[0]}").exists():
+                time.sleep(0.1)
+        os.kill(os.getpid(), signal.SIGKILL)
+    with pytest.raises(dist.DistError, match="lazyshard: rank 1 exited or was killed"):
+        model(PROBE).sum().backward()
+
+
+def test_a_forked_worker_does_not_hide_a_death():
+    with Ranks(2) as ranks:
+        ranks.run(be_killed_and_leave_a_worker, survivors=[0], seconds=20)
+
+
 def wait_and_be_interrupted(place):
     """Rank 1 comes only once rank 0 has given up."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
     model = lazyshard.shard(Net())
     train(Env(True, ""), model)
 

@@ -5,6 +5,7 @@
 
 #include <cstring>
 
+#include "csrc/device/no_dispatch_guard.h"
 #include "fallback.h"
 #include "memory.h"
 
@@ -42,7 +43,7 @@ class Communicator::Worker {
   }
 
   void serve() {
-    const InsideKernel inside;
+    const lazyshard::NoDispatchGuard hidden;
     std::unique_lock lock(mutex_);
     while (true) {
       changed_.wait(lock, [&] { return stopping_ || !queue_.empty(); });

@@ -5,6 +5,7 @@
 
 #include <cstring>
 
+#include "csrc/device/no_dispatch_guard.h"
 #include "device.h"
 #include "memory.h"
 
@@ -193,7 +194,7 @@ c10::IValue map_tensors(const c10::IValue& value,
 }
 
 void run_kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  const InsideKernel inside;
+  const lazyshard::NoDispatchGuard hidden;
   Kernel(op).run(*stack);
 }
 

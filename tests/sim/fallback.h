@@ -2,24 +2,8 @@
 
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
-#include <c10/core/impl/LocalDispatchKeySet.h>
 
 namespace sim {
-
-// Hides the CPU ops that make up a kernel from modes, autograd, autocast and transforms.
-class InsideKernel {
- public:
-  InsideKernel() : guard_(c10::DispatchKeySet(c10::DispatchKey::BackendSelect), kHidden) {}
-
- private:
-  static constexpr c10::DispatchKeySet kHidden =
-      c10::DispatchKeySet(c10::DispatchKeySet::FULL) -
-      c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::Python) -
-      c10::DispatchKeySet(
-          {c10::DispatchKey::Conjugate, c10::DispatchKey::Negative, c10::DispatchKey::ZeroTensor});
-
-  c10::impl::ForceDispatchKeyGuard guard_;
-};
 
 // A CPU tensor over the bytes of a device tensor. It checks nothing and keeps nothing alive.
 at::Tensor twin_of(const at::Tensor& tensor);

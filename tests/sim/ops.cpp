@@ -6,6 +6,7 @@
 #include <ATen/ops/zeros.h>
 #include <torch/library.h>
 
+#include "csrc/device/no_dispatch_guard.h"
 #include "fallback.h"
 #include "memory.h"
 #include "pinned.h"
@@ -89,7 +90,7 @@ Tensor& copy(Tensor& self, const Tensor& source, bool non_blocking) {
   if (self.numel() == 0 || self.is_same(source)) {
     return self;
   }
-  const InsideKernel inside;
+  const lazyshard::NoDispatchGuard hidden;
   const Launch launch("aten::copy_", current_stream());
   const auto on_host = [&](const Tensor& tensor, bool written) {
     if (tensor.is_cpu()) {

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <string_view>
+
+namespace lazyshard {
+
+// What has been done on behalf of one model. Its gradients and optimizer state count too.
+struct Counters {
+  int64_t model = 0;  // Which, among those of this process.
+  std::string_view transport = "c10d";
+  std::atomic<int64_t> window_bytes = 0;
+  std::atomic<int64_t> gathered_bytes = 0;
+  std::atomic<int64_t> peak_gathered_bytes = 0;
+  std::atomic<int64_t> gathers = 0;
+  std::atomic<int64_t> planned_gathers = 0;
+  std::atomic<int64_t> prefetched_gathers = 0;
+  std::atomic<int64_t> gather_wait_ns = 0;
+  std::atomic<int64_t> reduction_wait_ns = 0;
+  std::atomic<int64_t> received_bytes = 0;
+  std::atomic<int64_t> requests = 0;
+  std::atomic<int64_t> reductions = 0;
+
+  void add_gathered(int64_t bytes) {
+    const int64_t now = gathered_bytes += bytes;
+    if (now > peak_gathered_bytes) {
+      peak_gathered_bytes = now;
+    }
+  }
+};
+
+}  // namespace lazyshard

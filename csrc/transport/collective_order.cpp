@@ -1,0 +1,167 @@
+#include "csrc/transport/collective_order.h"
+
+#include <pthread.h>
+#include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
+
+#include "csrc/tensor/hash.h"
+
+namespace lazyshard {
+namespace {
+
+struct Orders {
+  std::mutex mutex;  // Guards their members too.
+  std::vector<CollectiveOrder*> live;
+};
+
+// Never destroyed: a backend's threads may outlive static destructors.
+Orders& orders() {
+  static Orders* const all = [] {
+    const auto unlock = [] { orders().mutex.unlock(); };
+    pthread_atfork([] { orders().mutex.lock(); }, unlock, unlock);
+    return new Orders();
+  }();
+  return *all;
+}
+
+// Only a backend is meant to end its work, but nothing else wakes the thread that waits for it.
+struct WorkEnder : c10d::Work {
+  static void fail(c10d::Work& work, std::exception_ptr error) {
+    (work.*&WorkEnder::finish)(std::move(error));
+  }
+};
+
+// Only a group's members have it registered.
+bool is_member(const std::string& group) {
+  try {
+    return static_cast<bool>(c10d::resolve_process_group(group));
+  } catch (const c10::Error&) {
+    return false;
+  }
+}
+
+}  // namespace
+
+CollectiveOrder::CollectiveOrder(Ledger& ledger) : ledger_(ledger) {
+  const std::lock_guard lock(orders().mutex);
+  orders().live.push_back(this);
+}
+
+CollectiveOrder::~CollectiveOrder() {
+  const std::lock_guard lock(orders().mutex);
+  std::erase(orders().live, this);
+}
+
+void CollectiveOrder::note(const std::string& group, std::string_view op, bool blocks,
+                           const c10::intrusive_ptr<c10d::Work>& work) {
+  bool watched = false;
+  std::vector<std::optional<Blocked>> earlier;  // Freed once the lock is released.
+  {
+    const std::lock_guard lock(orders().mutex);
+    for (CollectiveOrder* order : orders().live) {
+      Counts& counts = order->counts_[group];
+      ++counts.all;
+      if (order->fence_thread_ == std::this_thread::get_id()) {
+        ++counts.of_fence_thread;
+        if (blocks) {
+          earlier.push_back(std::exchange(order->blocked_, Blocked{group, op, work}));
+          watched = true;
+        }
+      }
+    }
+  }
+  try {
+    if (watched && work) {  // It holds the program's tensors, so it is let go as soon as it ends.
+      work->getFuture()->addCallback([ended = work.get()](auto&) { note_end(ended); },
+                                     /*uses_future=*/false);
+    }
+  } catch (const std::exception&) {  // A backend need not have futures.
+    note_end(work.get());
+  }
+}
+
+// Its caller holds `work`, so this frees nothing.
+void CollectiveOrder::note_end(const c10d::Work* work) {
+  const std::lock_guard lock(orders().mutex);
+  for (CollectiveOrder* order : orders().live) {
+    if (order->blocked_ && order->blocked_->work.get() == work) {
+      order->blocked_.reset();
+    }
+  }
+}
+
+void CollectiveOrder::reach_fence(std::string_view topic) {
+  std::optional<Blocked> earlier;
+  const std::lock_guard lock(orders().mutex);
+  fence_ = topic;
+  earlier.swap(blocked_);
+}
+
+void CollectiveOrder::pass_fence() {
+  const std::lock_guard lock(orders().mutex);
+  fence_.clear();
+  ++fences_;
+  fence_thread_ = std::this_thread::get_id();
+  counts_.clear();
+}
+
+void CollectiveOrder::set_stalled(bool stalled) {
+  const std::lock_guard lock(orders().mutex);
+  stalled_ = fence_thread_ == std::this_thread::get_id() ? stalled : stalled_;
+}
+
+Message CollectiveOrder::heartbeat() const {
+  const std::lock_guard lock(orders().mutex);
+  if (!blocked_ || !counts_.contains(blocked_->group)) {
+    return {};
+  }
+  return {.epoch = fences_,
+          .number = counts_.at(blocked_->group).of_fence_thread,
+          .writes = ledger_.writes(),
+          .text = c10::str(blocked_->op, " ", blocked_->group)};
+}
+
+std::optional<CollectiveOrder::Deadlock> CollectiveOrder::find_deadlock(
+    const Message& heartbeat) const {
+  const size_t space = heartbeat.text.find(' ');
+  if (space == std::string::npos) {
+    return std::nullopt;
+  }
+  const std::string op = heartbeat.text.substr(0, space);
+  const std::string group = heartbeat.text.substr(space + 1);
+  std::unique_lock lock(orders().mutex);
+  const auto counts = counts_.find(group);
+  const bool is_behind = heartbeat.epoch == fences_ &&
+                         heartbeat.number > (counts != counts_.end() ? counts->second.all : 0);
+  const std::string fence = fence_;
+  const bool has_written_more =
+      stalled_ && 0 <= heartbeat.writes && heartbeat.writes < ledger_.writes();
+  lock.unlock();
+  if (!is_behind || (fence.empty() && !has_written_more) || !is_member(group)) {
+    return std::nullopt;
+  }
+  if (!fence.empty()) {
+    return Deadlock{"is at " + fence, op, group};
+  }
+  const std::vector<std::string> journal = ledger_.journal();
+  const int64_t first = std::ssize(journal) - (ledger_.writes() - heartbeat.writes);
+  const bool is_listed = 0 <= first && first < std::ssize(journal);
+  return Deadlock{
+      c10::str("made ", is_listed ? journal[first] : "a write", " and waits for the others to,"),
+      op, group};
+}
+
+void CollectiveOrder::end_wait(uint64_t group_hash, const std::string& error) {
+  std::optional<Blocked> blocked;
+  {
+    const std::lock_guard lock(orders().mutex);
+    if (blocked_ && hash_text(blocked_->group) == group_hash) {
+      blocked.swap(blocked_);
+    }
+  }
+  if (blocked && blocked->work) {
+    const c10::SourceLocation here{__func__, __FILE__, __LINE__};
+    WorkEnder::fail(*blocked->work, std::make_exception_ptr(c10::DistError(here, error)));
+  }
+}
+
+}  // namespace lazyshard

@@ -1,0 +1,76 @@
+#pragma once
+
+#include <torch/csrc/distributed/c10d/Work.hpp>
+
+#include <map>
+#include <thread>
+
+#include "csrc/transport/ledger.h"
+
+// Note [The program's own collectives]
+// A rank that skips a backward often goes on to a collective of its own, such as an all-reduce of
+// the loss, and waits there for ranks that wait for it at a fence. Neither wait can end. So each
+// rank counts the collectives that it has started on each group since the last fence, and one that
+// is blocked says in its heartbeat which it is in. A member of that group that has reached the next
+// fence without starting as many knows that it never will. So does one that cannot read because it
+// has made a write that the other has not. The counts decide, so a slow rank is never mistaken for
+// a stuck one.
+
+namespace lazyshard {
+
+// One team's view of them. Safe to use from any thread.
+class CollectiveOrder {
+ public:
+  explicit CollectiveOrder(Ledger& ledger);
+  ~CollectiveOrder();
+  CollectiveOrder(const CollectiveOrder&) = delete;
+  CollectiveOrder& operator=(const CollectiveOrder&) = delete;
+
+  // Tells every team that this thread has started `op`, which must be a lasting string. `work` is
+  // null if the wait is a stream's and not the host's.
+  static void note(const std::string& group, std::string_view op, bool blocks,
+                   const c10::intrusive_ptr<c10d::Work>& work);
+
+  // The thread that holds a fence calls these around it.
+  void reach_fence(std::string_view topic);
+  void pass_fence();
+  // Whether this thread is in a wait that has lasted.
+  void set_stalled(bool stalled);
+
+  // A ping that names the collective, if any, which keeps that thread from the next fence.
+  Message heartbeat() const;
+
+  struct Deadlock {
+    std::string mine;  // Completes "rank 0 ...".
+    std::string op;
+    std::string group;
+  };
+  // Whether the sender of `heartbeat` and this rank wait for each other.
+  std::optional<Deadlock> find_deadlock(const Message& heartbeat) const;
+
+  // Makes the host's wait in a collective on the group with that hash throw `error`.
+  void end_wait(uint64_t group_hash, const std::string& error);
+
+ private:
+  struct Counts {
+    int64_t all = 0;
+    int64_t of_fence_thread = 0;
+  };
+  struct Blocked {
+    std::string group;
+    std::string_view op;
+    c10::intrusive_ptr<c10d::Work> work;
+  };
+
+  static void note_end(const c10d::Work* work);
+
+  Ledger& ledger_;
+  int64_t fences_ = 0;
+  std::string fence_;  // Its topic, while this rank is at one.
+  bool stalled_ = false;
+  std::thread::id fence_thread_;
+  std::map<std::string, Counts> counts_;
+  std::optional<Blocked> blocked_;
+};
+
+}  // namespace lazyshard

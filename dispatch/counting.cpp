@@ -1,0 +1,50 @@
+#include "dispatch/counting.h"
+
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+
+#include "csrc/transport/collective_order.h"
+#include "dispatch/call.h"
+
+namespace lazyshard {
+namespace {
+
+class CountingKernel final : public c10::OperatorKernel {
+ public:
+  CountingKernel(const Rule& rule, size_t group, size_t async)
+      : rule_(rule), group_(group), async_(async) {}
+
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+    const auto arguments = torch::jit::last(*stack, rule_.schema->arguments().size());
+    const auto group = arguments[group_].toCustomClass<c10d::ProcessGroup>();
+    const bool blocks = !arguments[async_].toBool();
+    op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kCountingKey),
+                       stack);
+    if (!keys.has_backend(c10::BackendComponent::MetaBit) && !group->getDeviceTypes().empty()) {
+      CollectiveOrder::note(group->getGroupName(), rule_.name, blocks, work_in(stack->back()));
+    }
+  }
+
+ private:
+  Rule rule_;
+  size_t group_;
+  size_t async_;
+};
+
+}  // namespace
+
+std::optional<c10::KernelFunction> counting_kernel(const c10::OperatorHandle& op) {
+  if (!op.schema().name().starts_with("c10d::") || op.schema().returns().empty()) {
+    return std::nullopt;
+  }
+  // Sends and receives have no such flag, and rightly differ between ranks.
+  const Rule rule(op);
+  const auto group = rule.find("process_group");
+  const auto async = rule.find("async_op");
+  if (!group || !async) {
+    return std::nullopt;
+  }
+  return c10::KernelFunction::makeFromBoxedFunctor(
+      std::make_unique<CountingKernel>(rule, *group, *async));
+}
+
+}  // namespace lazyshard
