@@ -14,7 +14,8 @@ from lazyshard._placement import ChunkShardingSpec, RemoteDevice, ShardMetadata
 from lazyshard._precision import MixedPrecision
 from lazyshard._scopes import collective, gathered
 from lazyshard._single_tensors import shard_tensor
-from lazyshard._stats import Stats, stats, summary
+from lazyshard._stats import Stats, stats
+from lazyshard._summary import summary
 from lazyshard._summon import summon_full_params
 from lazyshard._tensor import ShardedTensor, full_tensor, is_sharded, local_shard
 

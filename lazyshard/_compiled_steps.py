@@ -11,6 +11,7 @@ import torch
 from torch import optim
 
 from lazyshard import _native, _torch_internals
+from lazyshard._parameter_groups import parameters_of
 from lazyshard._scopes import overwriting
 from lazyshard._tensor import is_sharded
 
@@ -29,15 +30,14 @@ def _operands(optimizer: optim.Optimizer) -> list[list[torch.Tensor]]:
             for value in optimizer.state.get(p, {}).values()
             if isinstance(value, torch.Tensor) and (value.dim() > 0 or is_sharded(value))
         ]
-        for group in optimizer.param_groups
-        for p in group["params"]
+        for p in parameters_of(optimizer)
         if p.grad is not None and is_sharded(p)
     ]
 
 
 @_torch_internals.uncompiled
 def has_sharded(optimizer: optim.Optimizer) -> bool:
-    return any(is_sharded(p) for group in optimizer.param_groups for p in group["params"])
+    return any(is_sharded(p) for p in parameters_of(optimizer))
 
 
 @_torch_internals.uncompiled

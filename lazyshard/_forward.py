@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from lazyshard import _inputs, _torch_internals
+from lazyshard import _inputs, _nested, _torch_internals
 from lazyshard._precision import Casts
 from lazyshard._whole_tensors import Blanks, Named, must_stay_whole
 
@@ -72,7 +72,7 @@ class _Forward:
     def _narrow(self, value: Any) -> Any:
         assert self._policy.casts is not None
         dtype = self._policy.casts.dtype
-        return _inputs.map_each_once(value, lambda t: t.to(dtype) if t.is_floating_point() else t)
+        return _nested.map_each_once(value, lambda t: t.to(dtype) if t.is_floating_point() else t)
 
     def _run(self, args: Any, kwargs: Any) -> Any:
         module = self.__self__

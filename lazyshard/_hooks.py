@@ -10,6 +10,7 @@ import threading
 
 from lazyshard import (
     _backward,
+    _compiled_graphs,
     _data_ptr,
     _early_steps,
     _native,
@@ -49,7 +50,7 @@ def _hook_torch() -> None:
     _torch_internals.let_fake_mode_accept(ShardedTensor)
     _torch_internals.wrap_backward(_backward.as_round)
     _torch_internals.wrap_step_bodies(_optimizers.in_scope)
-    _torch_internals.wrap_inductor_graphs(_pointer_users.run_compiled_graph)
+    _torch_internals.wrap_inductor_graphs(_compiled_graphs.run_gathered)
     _torch_internals.convert_before_staging(lambda t: full_tensor(t) if is_lazy(t) else t)
     _torch_internals.after_new_ops(lambda: _native.call("_register_kernels"))
 

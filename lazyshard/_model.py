@@ -22,6 +22,7 @@ from lazyshard import (
 from lazyshard._options import Ignored
 from lazyshard._placement import ChunkShardingSpec
 from lazyshard._precision import MixedPrecision
+from lazyshard._sharding import Sharding
 from lazyshard._tensor import mark_plain
 
 M = TypeVar("M", bound=nn.Module)
@@ -96,7 +97,7 @@ def shard(
             mixed_precision=options.precision,
             cpu_offload=options.cpu_offload,
         )
-    sharding = _registry.Sharding(
+    sharding = Sharding(
         grid=_groups.as_one_column(group, grid) if options.strategy == "no_shard" else grid,
         options=options,
         ignored_tensors=[item for item in ignored if isinstance(item, torch.Tensor)],

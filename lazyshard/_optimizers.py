@@ -8,12 +8,13 @@ from typing import Any
 import torch
 
 from lazyshard import _compiled_steps, _native, _torch_internals
+from lazyshard._parameter_groups import parameters_of
 from lazyshard._scopes import closing_with
 from lazyshard._torch_internals import PARAMETER_MARK
 
 
 def _enter_step(optimizer: torch.optim.Optimizer) -> None:
-    parameters = [p for group in optimizer.param_groups for p in group["params"]]
+    parameters = parameters_of(optimizer)
     states, owners = [], []
     for index, parameter in enumerate(parameters):
         state = optimizer.state.get(parameter)

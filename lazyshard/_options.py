@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from lazyshard import _groups, _native, _placement
+from lazyshard import _groups, _native, _specs
 from lazyshard._placement import ChunkShardingSpec
 from lazyshard._precision import MixedPrecision
 
@@ -112,7 +112,7 @@ def parse(
         _strategy(strategy, grid),
         precision or MixedPrecision(),
         cpu_offload,
-        {pattern: _placement.as_spec(spec) for pattern, spec in (specs or {}).items()},
+        {pattern: _specs.as_spec(spec) for pattern, spec in (specs or {}).items()},
         transport,
         max_gathered_bytes,
         None if timeout is None else timeout // datetime.timedelta(milliseconds=1),
@@ -128,7 +128,7 @@ def parse(
 def check_specs(
     module: nn.Module, specs: dict[str, ChunkShardingSpec], grid: _groups.Grid, device: torch.device
 ) -> None:
-    matched, used = _placement.match_specs(module, specs)
+    matched, used = _specs.match_specs(module, specs)
     for pattern in specs:
         if pattern not in used:
             example = next((name for name, _ in module.named_parameters()), "weight")
@@ -137,8 +137,8 @@ def check_specs(
                 f"named_parameters gives them, such as '{example}', or globs of them."
             )
     for name, spec in matched.values():
-        _placement.as_numbers(spec, grid, name)
-        named = _placement.named_device(spec, name)
+        _specs.as_numbers(spec, grid, name)
+        named = _specs.named_device(spec, name)
         if named is not None and as_device(named) != device:
             raise ValueError(
                 f"lazyshard: the spec of {name} names the device {named}, but the model is to be "

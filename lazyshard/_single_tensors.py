@@ -2,7 +2,7 @@
 
 import torch
 
-from lazyshard import _groups, _hooks, _native, _options, _placement
+from lazyshard import _groups, _hooks, _native, _options, _specs
 from lazyshard._placement import ChunkShardingSpec
 from lazyshard._tensor import ShardedTensor
 
@@ -27,9 +27,9 @@ def shard_tensor(
     grid = _groups.resolve(group, device)
     with _options.on_every_rank(grid, device):
         if spec is not None:
-            spec = _placement.as_spec(spec)
-            numbers = _placement.as_numbers(spec, grid, "the tensor")
-            device = _options.as_device(_placement.named_device(spec, "the tensor") or device)
+            spec = _specs.as_spec(spec)
+            numbers = _specs.as_numbers(spec, grid, "the tensor")
+            device = _options.as_device(_specs.named_device(spec, "the tensor") or device)
     _hooks.install()
     sharded: ShardedTensor = _native.call("_shard_tensor", tensor, grid.lines, numbers, device)
     sharded.__class__ = ShardedTensor

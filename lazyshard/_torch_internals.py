@@ -13,6 +13,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from lazyshard._imports import when_imported
+from lazyshard._parameter_groups import parameters_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -267,7 +268,7 @@ def around_dummy_steps(scope: Callable[[list[torch.Tensor]], AbstractContextMana
         initialize = module._init_optim_state
 
         def initialize_in_scope(optimizer: torch.optim.Optimizer) -> None:
-            parameters = [p for group in optimizer.param_groups for p in group["params"]]
+            parameters = parameters_of(optimizer)
             steps = not optimizer.state and all(p.grad is None for p in parameters)
             with scope(parameters if steps else []):
                 initialize(optimizer)

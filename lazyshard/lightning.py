@@ -8,7 +8,7 @@ import uuid as _uuid
 
 import torch as _torch
 
-from lazyshard import _pointer_users, _trainers
+from lazyshard import _host_copies, _trainer_state, _trainers
 
 try:
     import lightning.pytorch as _pl
@@ -96,14 +96,14 @@ class Strategy(_pl.strategies.DDPStrategy):
         if on_disk and checkpoint.get("optimizer_states"):
             names = [f"{token}-{index}" for index in range(len(self.optimizers))]
             for name, optimizer in zip(names, self.optimizers):
-                _trainers.save_optimizer(root / name, optimizer)
+                _trainer_state.save_optimizer(root / name, optimizer)
             checkpoint = {
                 key: item for key, item in checkpoint.items() if key != "optimizer_states"
             }
             checkpoint[_FOLDERS] = [f"{root.name}/{name}" for name in names]
         if not self.is_global_zero:
             return
-        super().save_checkpoint(_pointer_users.on_host(checkpoint), filepath, storage_options)
+        super().save_checkpoint(_host_copies.on_host(checkpoint), filepath, storage_options)
         if on_disk:
             for stale in [f for f in root.iterdir() if f.name not in names] if names else [root]:
                 _shutil.rmtree(stale, ignore_errors=True)
@@ -133,6 +133,6 @@ class Strategy(_pl.strategies.DDPStrategy):
     def load_optimizer_state_dict(self, checkpoint: _t.Mapping[str, _t.Any]) -> None:
         for optimizer, saved in zip(self.optimizers, checkpoint["optimizer_states"]):
             if isinstance(saved, _pathlib.Path):
-                _trainers.load_optimizer(saved, optimizer)
+                _trainer_state.load_optimizer(saved, optimizer)
             else:
-                _trainers.load_optimizer_state(optimizer, saved)
+                _trainer_state.load_optimizer_state(optimizer, saved)

@@ -13,7 +13,7 @@ from lazyshard._checkpoint import sources
 from lazyshard._checkpoint.agreement import Ranks
 from lazyshard._checkpoint.boxes import has_boxes
 from lazyshard._checkpoint.optimizers import OptimizerLoad
-from lazyshard._checkpoint.sources import Stored
+from lazyshard._checkpoint.stored import Stored, allocate_whole, fill
 from lazyshard._scopes import overwriting, scope_over
 from lazyshard._tensor import is_sharded
 
@@ -32,9 +32,8 @@ def _spellings(saved: dict[str, Any], module: nn.Module) -> Iterator[dict[str, A
     """`saved` under the names that the model might have for its keys."""
     bare = {name: saved[key] for key, name in _names.canonical(saved).items()}
     yield bare
-    if prefix := getattr(
-        module, "base_model_prefix", None
-    ):  # Hugging Face, with or without a head.
+    # Hugging Face, with or without a head.
+    if prefix := getattr(module, "base_model_prefix", None):
         for old, new in _OLD_NORM_NAMES.items():
             bare = {name.replace(old, new): item for name, item in bare.items()}
         yield bare
@@ -121,9 +120,6 @@ def load(path: str, module: nn.Module, optimizer: torch.optim.Optimizer | None) 
         targets.append((stored, tensor))
         return tensor
 
-    def whole(stored: Stored) -> torch.Tensor:
-        return add(stored, torch.empty(stored.shape, dtype=stored.dtype, device="cpu"))
-
     with scope_over(list(module.parameters())):
         for name in [name for name in entries if name in saved]:
             value = entries[name]
@@ -131,11 +127,11 @@ def load(path: str, module: nn.Module, optimizer: torch.optim.Optimizer | None) 
             if in_place and (has_boxes(value) or not is_sharded(value)):
                 add(saved[name], value)
             else:
-                entries[name] = sources.map_tree(saved[name], Stored, whole)
+                entries[name] = allocate_whole(saved[name], add)
         state = optimizer_load.allocate(add) if optimizer_load else {}
         sharded = [tensor for _, tensor in targets if is_sharded(tensor)]
         with overwriting(sharded), ranks.together("The model is partly loaded, so load it again."):
-            sources.fill(targets)
+            fill(targets)
         module.load_state_dict(entries)  # For its hooks and extra state. The rest is in place.
         if optimizer is not None:
             optimizer.load_state_dict(state)

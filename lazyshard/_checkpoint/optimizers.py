@@ -1,13 +1,14 @@
 """An optimizer's state by parameter name, as FSDP2 and `get_state_dict` have it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
 from lazyshard import _names
-from lazyshard._checkpoint.sources import Stored, map_tree
+from lazyshard._checkpoint.stored import Add, Stored, allocate_whole
+from lazyshard._parameter_groups import parameters_of
 from lazyshard._tensor import is_sharded
 
 _NOT_SETTINGS = {"params", "param_names"}
@@ -28,7 +29,7 @@ def _names_of(module: nn.Module, optimizer: torch.optim.Optimizer) -> list[list[
                     f"{list(parameter.shape)} that is not in the model. Pass a module that "
                     "holds them all"
                 )
-    return [aliases[id(p)] for group in optimizer.param_groups for p in group["params"]]
+    return [aliases[id(p)] for p in parameters_of(optimizer)]
 
 
 def state_by_name(module: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
@@ -67,7 +68,7 @@ class OptimizerLoad:
                 "Load the model alone, or save it with its optimizer"
             )
         self._optimizer = optimizer
-        self._parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        self._parameters = parameters_of(optimizer)
         self._names = _names_of(module, optimizer)
         saved_groups = found[0]["param_groups"]
         place_of = self._places(saved_groups, module)
@@ -123,19 +124,16 @@ class OptimizerLoad:
             groups.append(group | settings | {"params": places})
         return groups
 
-    def allocate(self, add: Callable[[Stored, torch.Tensor], torch.Tensor]) -> dict[str, Any]:
+    def allocate(self, add: Add) -> dict[str, Any]:
         """Inside a collective scope. The state dict, with tensors that `add` will have filled."""
-
-        def whole(stored: Stored) -> torch.Tensor:
-            return add(stored, torch.empty(stored.shape, dtype=stored.dtype, device="cpu"))
 
         def entry(place: Any, name: str, node: Any) -> Any:
             parameter = self._parameters[place] if isinstance(place, int) else None
             if not (isinstance(node, Stored) and is_sharded(parameter) and node.shape):
-                return map_tree(node, Stored, whole)
+                return allocate_whole(node, add)
             assert parameter is not None
             if node.shape != parameter.shape:
-                return whole(node)
+                return allocate_whole(node, add)
             old = self._optimizer.state.get(parameter, {}).get(name)
             fits = is_sharded(old) and (old.shape, old.dtype) == (node.shape, node.dtype)
             return add(node, old if fits else torch.empty_like(parameter, dtype=node.dtype))
@@ -143,8 +141,8 @@ class OptimizerLoad:
         state = {
             place: {name: entry(place, name, node) for name, node in entries.items()}
             if isinstance(entries, dict)
-            else map_tree(entries, Stored, whole)
+            else allocate_whole(entries, add)
             for place, entries in self._state.items()
         }
-        groups = [map_tree(group, Stored, whole) for group in self._groups]
+        groups = [allocate_whole(group, add) for group in self._groups]
         return {"state": state, "param_groups": groups}

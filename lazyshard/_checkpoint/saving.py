@@ -22,12 +22,13 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
 
-from lazyshard import _groups, _names, _registry, _torch_internals
-from lazyshard._checkpoint import sources
+from lazyshard import _groups, _names, _native, _registry, _torch_internals
+from lazyshard._checkpoint import dcp_folder
 from lazyshard._checkpoint.agreement import Ranks
 from lazyshard._checkpoint.boxes import boxes_of, has_boxes
 from lazyshard._checkpoint.optimizers import state_by_name
 from lazyshard._checkpoint.protocol import as_parts
+from lazyshard._checkpoint.stored import reason_of
 
 _STAGING = ".lazyshard-staging-"
 _UNCHANGED = "Any earlier checkpoint at that path is as it was."
@@ -53,7 +54,7 @@ def _as_saved(value: Any, row: list[int]) -> Any:
         return {key: _as_saved(item, row) for key, item in value.items()}
     if isinstance(value, list):
         return [_as_saved(item, row) for item in value]
-    if has_boxes(value) and sources.row_of(value) == row:
+    if has_boxes(value) and _native.call("_row_of", value) == row:
         return as_parts(value.shape, value.dtype, boxes_of(value))
     if isinstance(value, torch.Tensor) and hasattr(value, "device_mesh"):
         raise ValueError("the state holds a DTensor. Save it with torch.distributed.checkpoint")
@@ -121,11 +122,14 @@ def _commit(staging: Path, row: list[int]) -> None:
                     if known is not entry:
                         known.chunks.extend(entry.chunks)
             merged.storage_meta = dataclasses.replace(merged.storage_meta, checkpoint_id=None)
-            sources.check_complete(folder, merged)
-            version = json.dumps({"format": sources.FORMAT}).encode()
-            for name, data in (sources.VERSION_FILE, version), (".metadata", pickle.dumps(merged)):
+            dcp_folder.check_complete(folder, merged)
+            version = json.dumps({"format": dcp_folder.FORMAT}).encode()
+            for name, data in (
+                (dcp_folder.VERSION_FILE, version),
+                (".metadata", pickle.dumps(merged)),
+            ):
                 _write_durably(staging / name, data)
-            (staging / sources.VERSION_FILE).replace(folder / sources.VERSION_FILE)
+            (staging / dcp_folder.VERSION_FILE).replace(folder / dcp_folder.VERSION_FILE)
             _sync(descriptor)
         except BaseException:
             for file in folder.glob(f"*.{token}.distcp"):
@@ -158,9 +162,7 @@ def save(path: str, module: nn.Module, optimizer: torch.optim.Optimizer | None) 
                 try:
                     dcp.save(state, storage_writer=writer, planner=_OwnPart(ranks), no_dist=True)
                 except dcp.CheckpointException as error:
-                    raise OSError(
-                        f"cannot write to {folder}: {sources.reason_of(error)}"
-                    ) from error
+                    raise OSError(f"cannot write to {folder}: {reason_of(error)}") from error
         with ranks.together(_UNCHANGED):
             if ranks.is_first:
                 _commit(staging, row)

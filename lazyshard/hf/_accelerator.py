@@ -14,7 +14,7 @@ import torch.distributed as dist
 from accelerate import utils
 from torch import nn
 
-from lazyshard import _checkpoint, _pointer_users, _trainers
+from lazyshard import _checkpoint, _host_copies, _trainer_state, _trainers
 from lazyshard._tensor import is_sharded
 
 OPTIMIZER_SHARDS = "optimizer_shards"
@@ -120,7 +120,7 @@ class Accelerator(accelerate.Accelerator):
         state = super().get_state_dict(model, unwrap)
         if self._is_in_state_io and not self._writes_files:
             return dict(state)  # accelerate reads the pointers of an OrderedDict on every rank.
-        whole: dict[str, Any] = _pointer_users.on_host(state)
+        whole: dict[str, Any] = _host_copies.on_host(state)
         return whole
 
     def save_model(self, *args: Any, **kwargs: Any) -> None:
@@ -144,7 +144,7 @@ class Accelerator(accelerate.Accelerator):
         with self._state_io():
             folder = Path(super().save_state(*args, **kwargs))
         for index, optimizer in enumerate(self._optimizers):
-            _trainers.save_optimizer(folder / _numbered(OPTIMIZER_SHARDS, index), optimizer)
+            _trainer_state.save_optimizer(folder / _numbered(OPTIMIZER_SHARDS, index), optimizer)
         return folder
 
     def load_state(self, *args: Any, strict: bool = True, **kwargs: Any) -> None:
@@ -159,7 +159,7 @@ class Accelerator(accelerate.Accelerator):
             for index, optimizer in enumerate(optimizers):
                 shards = folder / _numbered(OPTIMIZER_SHARDS, index)
                 whole = folder / f"{_numbered(utils.OPTIMIZER_NAME, index)}.bin"
-                _trainers.load_optimizer(shards if shards.exists() else whole, optimizer)
+                _trainer_state.load_optimizer(shards if shards.exists() else whole, optimizer)
 
         # As the last hook, it gets the models that the user's hooks have left.
         with self._state_io(), self.register_load_state_pre_hook(load):

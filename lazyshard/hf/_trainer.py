@@ -9,7 +9,7 @@ import transformers
 from torch import nn
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
-from lazyshard import _pointer_users, _trainers
+from lazyshard import _host_copies, _trainer_state, _trainers
 from lazyshard.hf._accelerator import (
     OPTIMIZER_SHARDS,
     Accelerator,
@@ -53,12 +53,12 @@ class Trainer(transformers.Trainer):
     def _save(self, output_dir: str | None = None, state_dict: dict | None = None) -> None:
         if self.args.should_save and state_dict is None:
             assert self.model is not None
-            state_dict = _pointer_users.weights_to_save(self.model)
+            state_dict = _host_copies.weights_to_save(self.model)
         super()._save(output_dir, state_dict)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         assert self.optimizer is not None and self.lr_scheduler is not None
-        _trainers.save_optimizer(Path(output_dir, OPTIMIZER_SHARDS), self.optimizer)
+        _trainer_state.save_optimizer(Path(output_dir, OPTIMIZER_SHARDS), self.optimizer)
         if self.args.should_save:
             torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
 
@@ -68,6 +68,6 @@ class Trainer(transformers.Trainer):
         assert self.optimizer is not None and self.lr_scheduler is not None
         paths = (Path(checkpoint, name) for name in (OPTIMIZER_SHARDS, OPTIMIZER_NAME))
         if path := next(filter(Path.exists, paths), None):  # There is none under save_only_model.
-            _trainers.load_optimizer(path, self.optimizer)
+            _trainer_state.load_optimizer(path, self.optimizer)
             schedule = torch.load(Path(checkpoint, SCHEDULER_NAME), weights_only=True)
             self.lr_scheduler.load_state_dict(schedule)

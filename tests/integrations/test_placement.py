@@ -7,7 +7,7 @@ from torch import nn
 
 import lazyshard
 from integrations.common import all_sharded, assert_same, moments, weights
-from lazyshard import _pointer_users, _trainers
+from lazyshard import _host_copies, _trainer_state, _trainers
 
 
 class Metric(nn.Module):
@@ -35,7 +35,7 @@ def test_places_trains_and_saves_through_the_host():
             _trainers.ensure_sharded(model, device, options)
         assert all_sharded(model.parameters())
         assert model[0].metric.total.device == model[1].running_mean.device == device
-        state = _pointer_users.on_host(model.state_dict())
+        state = _host_copies.on_host(model.state_dict())
         assert_same(dict(state), weights(build()), check_device=False)  # Buffers stay.
         assert state["0.weight"] is state["2.weight"] and state["0.weight"].is_cpu
         optimizer = torch.optim.Adam(model.parameters())
@@ -43,12 +43,12 @@ def test_places_trains_and_saves_through_the_host():
         optimizer.step()
 
         saved, fresh = (
-            _pointer_users.on_host(optimizer.state_dict()),
+            _host_copies.on_host(optimizer.state_dict()),
             torch.optim.Adam(model.parameters()),
         )
-        _trainers.load_optimizer_state(fresh, saved)
+        _trainer_state.load_optimizer_state(fresh, saved)
         assert all_sharded(moments(fresh))
-        assert_same(_pointer_users.on_host(fresh.state_dict())["state"], saved["state"])
+        assert_same(_host_copies.on_host(fresh.state_dict())["state"], saved["state"])
 
 
 @on_ranks(2, transports=["c10d"], device="sim")

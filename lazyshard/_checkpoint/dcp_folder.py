@@ -1,0 +1,106 @@
+"""Reads a folder from `save` or torch.distributed.checkpoint."""
+
+import math
+import pickle
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+
+from lazyshard import _torch_internals
+from lazyshard._checkpoint.boxes import boxes_of
+from lazyshard._checkpoint.protocol import as_parts
+from lazyshard._checkpoint.stored import Stored, damaged, read_json
+
+FORMAT = 1
+VERSION_FILE = "lazyshard.json"
+
+
+def check_complete(folder: Path, metadata: Any) -> None:
+    """Raises unless a DCP checkpoint has every byte and every element that it lists."""
+    sizes: dict[str, int] = {}
+    for key, name, end in _torch_internals.stored_extents(metadata):
+        if name not in sizes:
+            if not (folder / name).is_file():
+                raise FileNotFoundError(f"{folder / name} is missing. It holds part of '{key}'")
+            sizes[name] = (folder / name).stat().st_size
+        if sizes[name] < end:
+            raise damaged(folder / name, ValueError(f"'{key}' needs {end} bytes of {sizes[name]}"))
+    for key, entry in metadata.state_dict_metadata.items():
+        if isinstance(entry, dcp.TensorStorageMetadata):
+            count = sum(math.prod(chunk.sizes) for chunk in entry.chunks)
+            if count != entry.size.numel():
+                raise ValueError(
+                    f"{folder} has {count} of the {entry.size.numel()} elements of '{key}'. "
+                    "Every rank must save the same model and optimizer"
+                )
+
+
+class DcpFolder:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        if (folder / VERSION_FILE).exists():
+            version = read_json(folder / VERSION_FILE).get("format")
+            if version != FORMAT:
+                raise ValueError(
+                    f"{folder / VERSION_FILE} gives the format {version!r}, and this lazyshard "
+                    f"reads format {FORMAT}. Upgrade lazyshard"
+                )
+        try:
+            self.metadata = dcp.FileSystemReader(folder).read_metadata()
+        except (pickle.UnpicklingError, EOFError, AttributeError, ValueError) as error:
+            raise damaged(folder / ".metadata", error) from error
+        check_complete(folder, self.metadata)
+
+    def _load(self, state: dict[str, Any]) -> None:
+        folder, metadata = self.folder, self.metadata
+
+        class Reader(dcp.FileSystemReader):
+            def read_metadata(self, *_: Any, **__: Any) -> Any:
+                return metadata
+
+        planner = dcp.DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is disabled")
+            try:
+                dcp.load(state, storage_reader=Reader(folder), planner=planner, no_dist=True)
+            except dcp.CheckpointException as error:
+                raise damaged(folder, error) from error
+
+    def tree(self) -> dict[Any, Any]:
+        entries: dict[str, Any] = self.metadata.state_dict_metadata
+        leaves: dict[str, Any] = {
+            key: None
+            for key, entry in entries.items()
+            if isinstance(entry, dcp.BytesStorageMetadata)
+        }
+        self._load(leaves)
+        tree: dict[Any, Any] = {}
+        for key, entry in entries.items():
+            *parents, last = (self.metadata.planner_data or {}).get(key, (key,))
+            node = tree
+            for parent in parents:
+                node = node.setdefault(parent, {})
+            node[last] = (
+                leaves[key]
+                if key in leaves
+                else Stored(self, key, entry.size, entry.properties.dtype)
+            )
+        return {key: _with_lists(node) for key, node in tree.items()}
+
+    def fill(self, targets: list[tuple[Stored, torch.Tensor]]) -> None:
+        while targets:  # One key may fill several tensors.
+            batch = {stored.key: tensor for stored, tensor in targets}
+            targets = [(s, tensor) for s, tensor in targets if batch[s.key] is not tensor]
+            self._load({key: as_parts(t.shape, t.dtype, boxes_of(t)) for key, t in batch.items()})
+
+
+def _with_lists(node: Any) -> Any:
+    """DCP's paths have numbers where there was a list, and strings for every key of a dict."""
+    if not isinstance(node, dict):
+        return node
+    if node and all(isinstance(key, int) for key in node):
+        return [_with_lists(node.get(index)) for index in range(max(node) + 1)]
+    return {key: _with_lists(item) for key, item in node.items()}
