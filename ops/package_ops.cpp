@@ -163,7 +163,8 @@ TORCH_LIBRARY_FRAGMENT(lazyshard, m) {
   m.def("_write_from_first", &write_from_first);
 
   m.def("_first_text", &first_text_op);
-  m.def("_enter_scope_over", [](at::TensorList tensors) { enter_scope("a load", tensors); });
+  m.def("_enter_scope_over",
+        [](at::TensorList tensors) { enter_scope("a load or a similar write", tensors); });
   m.def("_enter_step", &enter_step_op);
   m.def("_suspend_scopes", &suspend_scopes);
   m.def("_resume_scopes", &resume_scopes);

@@ -1,10 +1,14 @@
-"""Whole programs in fresh processes."""
+"""Runs whole programs."""
 
+import contextlib
+import io
 import os
+import runpy
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -16,6 +20,17 @@ def run(*command, seconds=300, **options):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def run_example(name, *arguments):
+    """What it prints, in this process. Not as `__main__`, which would end the process group."""
+    path = str(ROOT / "examples" / f"{name}.py")
+    with (
+        mock.patch.object(sys, "argv", [path, *map(str, arguments)]),
+        contextlib.redirect_stdout(io.StringIO()) as output,
+    ):
+        runpy.run_path(path)["main"]()
+    return output.getvalue()
 
 
 def torchrun(size, *arguments, **options):

@@ -1,33 +1,24 @@
 """The examples of the integrations, run on the shared ranks."""
 
-import contextlib
-import io
 import math
-import runpy
-import sys
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
-from launch import ROOT
+from launch import ROOT, run_example
 from safetensors.torch import load_file
 
 from integrations.common import as_under_torchrun, assert_near, tiny_gpt2
 
 
-def run_example(name, *arguments):
-    """What it prints. Not as `__main__`, which would end the ranks' process group."""
-    path, output = str(ROOT / "examples" / f"{name}.py"), io.StringIO()
+def run_quietly(name, *arguments):
     with (
         as_under_torchrun(),
-        mock.patch.object(sys, "argv", [path, *map(str, arguments)]),
         mock.patch("transformers.logging.set_verbosity_error"),  # These outlast the example.
         mock.patch("transformers.logging.disable_progress_bar"),
-        contextlib.redirect_stdout(output),
     ):
-        runpy.run_path(path)["main"]()
-    return output.getvalue()
+        return run_example(name, *arguments)
 
 
 @pytest.mark.parametrize(
@@ -39,7 +30,7 @@ def run_example(name, *arguments):
     ],
 )
 def test_learns_and_saves(world, tmp_path, name, length, most, file):
-    output, _ = world(2).run(run_example, name, "--output", tmp_path, length, seconds=180)
+    output, _ = world(2).run(run_quietly, name, "--output", tmp_path, length, seconds=180)
     assert float(output.rpartition("loss: ")[2]) < most
     assert (tmp_path / file).is_file()
 
@@ -64,9 +55,9 @@ def test_lora_resumes_at_another_world_size(world, tmp_path):
         options = "--model", base, "--text", text, "--length", 8, "--steps", steps
         return "lora", "--output", tmp_path / output, *options
 
-    whole, _ = world(2).run(run_example, *job("whole", 4), seconds=180)
-    world(2).run(run_example, *job("parts", 2))
-    (resumed,) = world(1).run(run_example, *job("parts", 4), seconds=180)
+    whole, _ = world(2).run(run_quietly, *job("whole", 4), seconds=180)
+    world(2).run(run_quietly, *job("parts", 2))
+    (resumed,) = world(1).run(run_quietly, *job("parts", 4), seconds=180)
     assert "step 1:" in whole and resumed.startswith("step 3:") and "The for statement" in resumed
     start, expected, actual = (
         load_file(tmp_path / folder / "model.safetensors")

@@ -1,15 +1,10 @@
 """The code in the docs runs, and so do the examples that need no trainer."""
 
-import contextlib
-import io
 import re
-import runpy
-import sys
-from unittest import mock
 
 import pytest
 from checkpoint.common import shared_folder
-from launch import ROOT
+from launch import ROOT, run_example
 
 import lazyshard
 
@@ -48,22 +43,13 @@ def test_the_api_page_has_every_public_name():
     assert [name for name in lazyshard.__all__ if f"`{name}" not in text] == []
 
 
-def run_example(name, *arguments):
-    with (
-        contextlib.redirect_stdout(io.StringIO()) as output,
-        mock.patch.object(sys, "argv", [name, *arguments]),
-    ):
-        runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
-    return output.getvalue()
-
-
 def test_the_tracing_example(world):
-    output, silent = world(2).run(run_example, "trace.py")
+    output, silent = world(2).run(run_example, "trace")
     assert output.count("aten.addmm.default") == 4 and output.count("aten.linear.default") == 2
     assert f"FLOPs: {2 * 4 * (8 * 32 + 32 * 2)}" in output and not silent
 
 
 def test_the_memory_estimate(world):
-    (output,) = world(1).run(run_example, "estimate_memory.py", "--ranks", "8", "--layers", "2")
+    (output,) = world(1).run(run_example, "estimate_memory", "--ranks", "8", "--layers", "2")
     ranks, shards, _, activations, _ = map(float, output.splitlines()[-1].split())
     assert output.startswith("0.7B") and (ranks, shards) == (8, 1.2) and 0.5 < activations < 2

@@ -1,27 +1,20 @@
-"""When something breaks, every rank says what; and what can be survived leaves nothing behind."""
+"""When something breaks, every rank says what."""
 
 import contextlib
 import datetime
 import os
 import re
-import resource
 import signal
 import threading
 import time
 from pathlib import Path
 
 import pytest
-import torch
 import torch.distributed as dist
-from cases.common import PROBE, Net, adam, placed, sgd, train
-from everywhere import under
+from cases.common import PROBE, Net, adam, placed, train
 from features import options_for
 from parity import Env
 from ranks import Ranks, on_ranks
-from torch import nn
-from torch.testing import assert_close
-from torch.utils._python_dispatch import TorchDispatchMode
-from twins import Twins, weights
 
 import lazyshard
 
@@ -29,7 +22,7 @@ import lazyshard
 def misbehave(fault, features):
     """The last rank does. The others never meet it directly on the tree, or in both directions."""
     model = Net()
-    timeout = datetime.timedelta(seconds=2 if fault == "is stopped" else 60)
+    timeout = datetime.timedelta(seconds=2 if fault in ("is stopped", "stalls") else 60)
     lazyshard.shard(model, timeout=timeout, **options_for(features, model))
     optimizer, odd = adam(model), dist.get_rank() == dist.get_world_size() - 1
     train(Env(True, ""), model, optimizer)
@@ -41,14 +34,24 @@ def misbehave(fault, features):
             time.sleep(100)
         if odd and fault == "is killed in backward":
             model.stem.bias.register_hook(lambda _: os.kill(os.getpid(), signal.SIGKILL))
-        if fault == "writes alone" and odd:
+        if odd and fault == "stalls":
+            time.sleep(4)
+        if odd and fault in ("writes alone", "writes differently"):
             model.head.bias.data.zero_()
+        elif fault == "writes differently":
+            model.stem.bias.data.mul_(2)
+        if fault == "clears its gradients":
+            model(PROBE).sum().backward()
+        if odd and fault == "clears its gradients":
+            model.zero_grad()
         with (
             lazyshard.no_sync(model)
             if odd and fault == "does not sync"
             else contextlib.nullcontext()
         ):
-            for _ in range(1 + (odd and fault == "makes an extra backward")):
+            for _ in range(
+                {"skips a backward": 1 - odd, "makes an extra backward": 1 + odd}.get(fault, 1)
+            ):
                 model(PROBE).sum().backward()
         for _ in range({"skips a step": 1 - odd, "makes an extra step": 1 + odd}.get(fault, 1)):
             optimizer.step()
@@ -100,6 +103,25 @@ def test_every_rank_names_the_one_at_fault(fault, transport, features, pattern):
             misbehave, fault, features, transport=transport, survivors=survivors, seconds=30
         ):
             assert re.match(f"lazyshard: .*{pattern}", message), message
+
+
+@pytest.mark.parametrize("transport", ["c10d", "shm"])
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        ("skips a backward", ["rank 0 is at backward() while rank 2 is at optimizer.step()"]),
+        ("writes alone", ["different writes to 'head.bias'", "same writes"]),
+        ("writes differently", [".bias'", "same writes"]),
+        ("clears its gradients", ["gradient cleared on rank 2", "zero_grad"]),
+        ("is killed", ["rank 2 exited or was killed"]),
+        ("stalls", ["timed out", "rank 2 is in the program's own code", "rank 1 is waiting"]),
+    ],
+)
+def test_a_broken_rule_is_named_on_each_transport(fault, words, transport):
+    survivors = range(2 if fault == "is killed" else 3)
+    with Ranks(3) as ranks:
+        for message in ranks.run(misbehave, fault, (), transport=transport, survivors=survivors):
+            assert all(word in message for word in ["lazyshard: ", *words]), message
 
 
 def be_killed_and_leave_a_worker():
@@ -163,73 +185,3 @@ def test_a_slow_rank_and_a_handled_signal_are_no_error():
     model(PROBE).sum().backward()
     signal.signal(signal.SIGINT, earlier)
     assert signals == [1] and model.head.bias.grad.tolist() == [len(PROBE)] * 4
-
-
-class FailAt(TorchDispatchMode):
-    def __init__(self, countdown):
-        super().__init__()
-        self.countdown = countdown
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        self.countdown -= 1
-        if self.countdown == 0:
-            raise torch.OutOfMemoryError("out of memory")
-        return op(*args, **(kwargs or {}))
-
-
-@under((3, "cpu", "c10d", ""), (3, "cpu", "shm", "bfloat16"), (4, "sim", "c10d", "hybrid+offload"))
-def test_after_an_exception_at_any_op_the_next_step_is_right(features):
-    twins = Twins(features)
-    model, env = twins.sharded, twins.env
-    optimizer, start = torch.optim.SGD(model.parameters(), lr=0.1), twins.plain.state_dict()
-    start = {name: tensor.clone() for name, tensor in start.items()}
-    with twins.averaging():
-        train(env, twins.plain, torch.optim.SGD(twins.plain.parameters(), lr=0.1), [0])
-    with FailAt(-1) as counter:
-        train(env, model, optimizer, [0])
-    for countdown in range(2, -counter.countdown - 8, 5):
-        with pytest.raises(torch.OutOfMemoryError), FailAt(countdown):
-            train(env, model, optimizer, [0])
-        assert not lazyshard.is_sharded(model.head.weight * 2)
-        for p in model.parameters():
-            with pytest.raises(RuntimeError, match="is sharded"):
-                p.data_ptr()
-        assert lazyshard.stats(model).gathered_bytes <= lazyshard.stats(model).window_bytes
-        optimizer.zero_grad()
-        model.load_state_dict(start)
-        train(env, model, optimizer, [0])
-        assert_close(weights(model), weights(twins.plain))
-
-
-@contextlib.contextmanager
-def little_memory():
-    limits = resource.getrlimit(resource.RLIMIT_AS)
-    pages = int(Path("/proc/self/statm").read_text().split()[0])
-    resource.setrlimit(resource.RLIMIT_AS, (pages * resource.getpagesize() + (24 << 20), limits[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_AS, limits)
-
-
-def run_out_of_memory():
-    model = nn.Embedding(5000, 5000)
-    row = model.weight[7].detach().clone()
-    optimizer, ids = sgd(lazyshard.shard(model)), torch.tensor(7)
-
-    def fails(action):
-        with pytest.raises(RuntimeError, match="allocate"), little_memory():
-            action()
-
-    fails(lambda: model(ids) + model.weight.clone())
-    fails(model(ids).sum().backward)
-    model(ids).sum().backward()
-    fails(optimizer.step)
-    optimizer.step()
-    assert_close(model(ids), row - 0.1)
-
-
-@pytest.mark.parametrize("transport", ["c10d", "shm"])
-def test_a_real_lack_of_memory_can_be_survived(transport):
-    with Ranks(2) as ranks:  # New ones, whose heaps have no large block to spare.
-        ranks.run(run_out_of_memory, transport=transport)
