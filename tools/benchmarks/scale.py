@@ -17,16 +17,17 @@ from benchmarks.workloads import WORKLOADS
 COUNTS = "gathers", "received_bytes", "reductions", "requests", "control_messages"
 
 
-def host_times(transport: str, tensors: int) -> Iterator[tuple[float, float]]:
-    """Tiny layers, so that the time is bookkeeping."""
+def host_times(transport: str | None, tensors: int) -> Iterator[tuple[float, float]]:
+    """Tiny layers, so that the time is bookkeeping. With no transport, nothing is sharded."""
     import lazyshard
 
-    lazyshard.shard(nn.Linear(1, 1), transport=transport)  # What a process pays once.
     while True:
         model = nn.Sequential(*(nn.Linear(16, 16) for _ in range(tensors // 2)))
+        if transport:  # This pays for what a process does once, and for dropping the last model.
+            lazyshard.shard(nn.Linear(1, 1), transport=transport)
         dist.barrier()
         start = time.perf_counter()
-        if transport != "auto":
+        if transport:
             lazyshard.shard(model, transport=transport)
         times = [time.perf_counter() - start]
         optimizer = torch.optim.AdamW(model.parameters(), fused=True)
@@ -36,6 +37,7 @@ def host_times(transport: str, tensors: int) -> Iterator[tuple[float, float]]:
             optimizer.step()
             optimizer.zero_grad()
             times.append(time.perf_counter() - start)
+        del optimizer
         yield times[0], min(times[2:])
 
 
@@ -64,15 +66,15 @@ def main() -> None:
 
     print()
     print(f"{'transport':10}{'shard ms':>22}{'step ms':>22}   at 1,000 and 10,000 tensors")
-    for transport in "c10d", "shm", "auto":
+    for transport in "c10d", "shm", None:
         with (
             Job(2, host_times, transport, 1000) as few,
             Job(2, host_times, transport, 10_000) as many,
         ):
-            turns = [[job.advance()[0] for job in (few, many)] for _ in range(4)]
+            turns = [[job.advance()[0] for job in (few, many)] for _ in range(8)]
         best = 1e3 * torch.tensor(turns).amin(0).t()
         cells = [f"{a:.0f}, {b:.0f} (x{b / a:.1f})" for a, b in best.tolist()]
-        name, shard = ("unsharded", "-") if transport == "auto" else (transport, cells[0])
+        name, shard = (transport, cells[0]) if transport else ("unsharded", "-")
         print(f"{name:10}{shard:>22}{cells[1]:>22}", flush=True)
 
     systems, workload = ["fsdp2", "lazyshard-c10d", "lazyshard"], WORKLOADS["comm-heavy"]
