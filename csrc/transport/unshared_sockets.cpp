@@ -1,12 +1,13 @@
 #include "csrc/transport/unshared_sockets.h"
 
+#include <dirent.h>
 #include <fcntl.h>
 #include <pthread.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include <filesystem>
+#include <cstdlib>
 #include <map>
 #include <mutex>
 
@@ -14,11 +15,6 @@ namespace lazyshard {
 namespace {
 
 using Sockets = std::map<ino_t, int>;  // Descriptors are reused, so the inode says which it is.
-
-ino_t socket_at(int descriptor) {
-  struct stat status {};
-  return fstat(descriptor, &status) == 0 && S_ISSOCK(status.st_mode) ? status.st_ino : 0;
-}
 
 bool is_tcp_connection(int descriptor) {
   sockaddr_storage peer{};
@@ -30,13 +26,17 @@ bool is_tcp_connection(int descriptor) {
 // gloo does not tell its descriptors.
 Sockets open_sockets() {
   Sockets sockets;
-  std::error_code no_proc;
-  for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd", no_proc)) {
-    const int descriptor = std::stoi(entry.path().filename());
-    if (const ino_t inode = socket_at(descriptor)) {
-      sockets.emplace(inode, descriptor);
+  DIR* folder = opendir("/proc/self/fd");
+  if (folder == nullptr) {
+    return sockets;
+  }
+  while (const dirent* entry = readdir(folder)) {
+    struct stat status {};
+    if (fstatat(dirfd(folder), entry->d_name, &status, 0) == 0 && S_ISSOCK(status.st_mode)) {
+      sockets.emplace(status.st_ino, std::atoi(entry->d_name));
     }
   }
+  closedir(folder);
   return sockets;
 }
 
@@ -48,7 +48,8 @@ struct Unshared {
   void close_all() const {
     const int nothing = open("/dev/null", O_RDWR | O_CLOEXEC);
     for (const auto& [inode, descriptor] : sockets) {
-      if (socket_at(descriptor) == inode) {
+      struct stat status {};
+      if (fstat(descriptor, &status) == 0 && S_ISSOCK(status.st_mode) && status.st_ino == inode) {
         dup3(nothing, descriptor, O_CLOEXEC);
       }
     }
@@ -73,10 +74,10 @@ Unshared& unshared() {
 void with_unshared_sockets(c10::function_ref<void()> connect) {
   const Sockets before = open_sockets();
   connect();
-  const Sockets after = open_sockets();
   const std::lock_guard lock(unshared().mutex);
+  const Sockets after = open_sockets();
   Sockets& sockets = unshared().sockets;
-  std::erase_if(sockets, [](const auto& entry) { return socket_at(entry.second) != entry.first; });
+  std::erase_if(sockets, [&](const auto& entry) { return !after.contains(entry.first); });
   for (const auto& [inode, descriptor] : after) {
     if (!before.contains(inode) && is_tcp_connection(descriptor)) {
       sockets.emplace(inode, descriptor);
