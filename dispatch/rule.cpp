@@ -5,41 +5,41 @@
 namespace lazyshard {
 namespace {
 
-using Names = std::initializer_list<std::string_view>;
+using OpNames = std::initializer_list<std::string_view>;
 
 // The exceptions to what schemas and tags say. Names are aten's, without overloads.
-const Names kUnmarkedViews = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"};
-const Names kCopyingViews = {"_nested_view_from_buffer", "_nested_view_from_jagged"};
-const Names kFilledLike = {"empty_like", "zeros_like", "ones_like", "full_like"};
-const Names kShapeOnly = {"rand_like",
-                          "randn_like",
-                          "new_empty",
-                          "new_empty_strided",
-                          "new_zeros",
-                          "new_ones",
-                          "new_full",
-                          "is_same_size",
-                          "_has_same_storage_numel",
-                          "_new_zeros_with_same_feature_meta",
-                          "_assert_tensor_metadata",
-                          "is_set_to"};
-const Names kUnmarkedPointwise = {"copy",
-                                  "_to_copy",
-                                  "fill",
-                                  "zero",
-                                  "floor_divide",
-                                  "hardswish",
-                                  "_amp_foreach_non_finite_check_and_unscale",
-                                  "_fused_adam",
-                                  "_fused_adamw",
-                                  "_fused_adagrad",
-                                  "_fused_sgd"};
-const Names kMismarkedPointwise = {"equal"};
-const Names kRandomFills = {"uniform_", "normal_",    "random_",    "exponential_",
-                            "cauchy_",  "geometric_", "log_normal_"};
-const Names kFills = {"copy", "fill", "zero", "bernoulli"};
-const Names kNotElementwise = {"state_steps", "value"};
-const Names kEarlyReaders = {"aten::max_pool1d", "aten::quantile", "aten::nanquantile"};
+const OpNames kUnmarkedViews = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"};
+const OpNames kCopyingViews = {"_nested_view_from_buffer", "_nested_view_from_jagged"};
+const OpNames kFilledLike = {"empty_like", "zeros_like", "ones_like", "full_like"};
+const OpNames kShapeOnly = {"rand_like",
+                            "randn_like",
+                            "new_empty",
+                            "new_empty_strided",
+                            "new_zeros",
+                            "new_ones",
+                            "new_full",
+                            "is_same_size",
+                            "_has_same_storage_numel",
+                            "_new_zeros_with_same_feature_meta",
+                            "_assert_tensor_metadata",
+                            "is_set_to"};
+const OpNames kUnmarkedPointwise = {"copy",
+                                    "_to_copy",
+                                    "fill",
+                                    "zero",
+                                    "floor_divide",
+                                    "hardswish",
+                                    "_amp_foreach_non_finite_check_and_unscale",
+                                    "_fused_adam",
+                                    "_fused_adamw",
+                                    "_fused_adagrad",
+                                    "_fused_sgd"};
+const OpNames kMismarkedPointwise = {"equal"};
+const OpNames kRandomFills = {"uniform_", "normal_",    "random_",    "exponential_",
+                              "cauchy_",  "geometric_", "log_normal_"};
+const OpNames kFills = {"copy", "fill", "zero", "bernoulli"};
+const OpNames kNotElementwise = {"state_steps", "value"};
+const OpNames kEarlyReaders = {"aten::max_pool1d", "aten::quantile", "aten::nanquantile"};
 
 constexpr std::array<std::pair<std::string_view, Reduction>, 6> kReductions{
     {{"linalg_vector_norm", Reduction::kNorm},
@@ -60,7 +60,7 @@ bool updates_statistics(std::string_view name) {
   return has("batch_norm") && !has("backward") && !has("_no_") && !has("functional");
 }
 
-bool listed(Names names, std::string_view name) {
+bool listed(OpNames names, std::string_view name) {
   return std::ranges::find(names, name) != names.end();
 }
 

@@ -33,7 +33,7 @@ def run_page(page):
     return any(lazyshard.is_sharded(p) for p in names["model"].parameters())
 
 
-@pytest.mark.parametrize("page", filter(blocks_of, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*filter(blocks_of, PAGES)], ids=lambda page: page.name)
 def test_the_python_in_a_page_runs(world, page):
     assert all(world(2).run(run_page, page))
 

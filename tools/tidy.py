@@ -1,0 +1,47 @@
+"""Runs clang-tidy on every C++ source that the build compiles.
+
+Nearly all of its time goes to torch's headers, so the sources are joined into two units: the engine
+with what is linked to it, and the programs that only use it.
+"""
+
+import json
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+BUILD = Path(__file__).resolve().parents[1] / "build"
+OUTSIDE = ("sim_device", "raw_kernel", "libtorch_example")
+
+
+def flags_of(command: str) -> list[str]:
+    """Those that decide what is included, each as one word."""
+    words = shlex.split(command.replace("-isystem ", "-isystem"))
+    return [word for word in words if word.startswith(("-D", "-I", "-isystem", "-std"))]
+
+
+def start(name: str, entries: list[dict[str, str]]) -> subprocess.Popen[str]:
+    unit = BUILD / f"tidy_{name}.cpp"
+    unit.write_text("".join(f'#include "{entry["file"]}"\n' for entry in entries))
+    flags = dict.fromkeys(flag for entry in entries for flag in flags_of(entry["command"]))
+    command = ["clang-tidy", "--quiet", str(unit), "--", *flags]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+
+
+def main() -> int:
+    units: dict[str, list[dict[str, str]]] = {"engine": [], "outside": []}
+    for entry in json.loads((BUILD / "compile_commands.json").read_text()):
+        if "_deps" not in entry["file"] and not entry["file"].endswith(".cu"):
+            is_outside = any(f"/{target}.dir/" in entry["command"] for target in OUTSIDE)
+            units["outside" if is_outside else "engine"].append(entry)
+    status = 0
+    for run in [start(name, entries) for name, entries in units.items()]:
+        output = run.communicate()[0]
+        if run.returncode != 0:
+            print(output)
+            status = 1
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())
