@@ -1,55 +1,128 @@
-# Adds csrc/device/cuda to the engine if there is a CUDA toolkit and torch was built for it.
+# Chooses from csrc/device/cuda what this machine can compile. Sets cuda_sources and cuda_status, and
+# defines cuda_support, with the flags and libraries for those sources, and perhaps pack_kernel.
+#
+# The NCCL code needs headers alone, and torch's wheels bring those. The kernel needs nvcc.
 
-set(LAZYSHARD_CUDA AUTO CACHE STRING "Build the CUDA and NCCL fast paths: AUTO, ON or OFF")
+string(STRIP "$ENV{LAZYSHARD_CUDA}" cuda_wish)
+string(TOUPPER "${cuda_wish}" cuda_wish)
+if(cuda_wish STREQUAL "")
+  set(cuda_wish AUTO)
+endif()
+set(LAZYSHARD_CUDA ${cuda_wish} CACHE STRING "Build the CUDA and NCCL fast paths: AUTO, ON or OFF")
 
-set(lazyshard_obstacle "")
+add_library(cuda_support INTERFACE)
+target_link_libraries(cuda_support INTERFACE ${CMAKE_DL_LIBS})
+set(cuda_folder "${PROJECT_SOURCE_DIR}/csrc/device/cuda")
+set(cuda_sources "${cuda_folder}/capture.cpp")
+
+set(cuda_obstacle "")
 if(NOT LAZYSHARD_CUDA)
-  set(lazyshard_obstacle "LAZYSHARD_CUDA is off")
+  set(cuda_obstacle "LAZYSHARD_CUDA is off")
 elseif(NOT EXISTS "${TORCH_ROOT}/lib/libtorch_cuda.so")
-  set(lazyshard_obstacle "this torch has no CUDA")
+  set(cuda_obstacle "this torch has no CUDA")
 else()
-  find_package(CUDAToolkit QUIET)
-  # The NCCL that torch's wheel came with, since torch's options embed its configuration.
-  find_path(NCCL_INCLUDE_DIR nccl.h
-            HINTS "${TORCH_ROOT}/../nvidia/nccl/include" ${CUDAToolkit_INCLUDE_DIRS})
   if(EXISTS "${TORCH_ROOT}/version.py")
     file(STRINGS "${TORCH_ROOT}/version.py" torch_cuda REGEX "^cuda")
     string(REGEX MATCH "[0-9]+" torch_cuda "${torch_cuda}")
   endif()
-  if(NOT CUDAToolkit_FOUND OR NOT CUDAToolkit_NVCC_EXECUTABLE OR NOT NCCL_INCLUDE_DIR)
-    set(lazyshard_obstacle "nvcc or nccl.h was not found")
+  if(NOT CUDAToolkit_ROOT AND EXISTS "$ENV{CUDA_HOME}/bin/nvcc")
+    set(CUDAToolkit_ROOT "$ENV{CUDA_HOME}")
+  endif()
+  find_package(CUDAToolkit QUIET)
+  if(NOT CUDAToolkit_FOUND OR NOT CUDAToolkit_NVCC_EXECUTABLE)
+    set(cuda_obstacle "nvcc was not found (set CUDA_HOME to a CUDA ${torch_cuda} toolkit)")
   elseif(torch_cuda AND NOT torch_cuda EQUAL CUDAToolkit_VERSION_MAJOR)
-    set(lazyshard_obstacle "torch has CUDA ${torch_cuda} and the toolkit is ${CUDAToolkit_VERSION}")
+    string(CONCAT cuda_obstacle "the toolkit is CUDA ${CUDAToolkit_VERSION} and torch has CUDA "
+                                "${torch_cuda} (set CUDA_HOME to a toolkit that matches)")
+  endif()
+
+  # The wheels' headers come last, except NCCL's: torch's options embed that NCCL's configuration.
+  file(GLOB wheel_includes "${TORCH_ROOT}/../nvidia/*/include"
+                           "${TORCH_ROOT}/../triton/backends/nvidia/include")
+  set(toolkit_includes "")
+  if(NOT cuda_obstacle)
+    set(toolkit_includes ${CUDAToolkit_INCLUDE_DIRS})
+  endif()
+  find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${wheel_includes} ${toolkit_includes})
+  set(cuda_includes ${NCCL_INCLUDE_DIR})
+  foreach(header cuda_runtime.h crt/host_defines.h nv/target cublas_v2.h cusparse.h cusolverDn.h)
+    unset(folder)
+    find_path(folder ${header} PATHS ${toolkit_includes} ${wheel_includes} "${cuda_folder}/host_only"
+              PATH_SUFFIXES cccl NO_DEFAULT_PATH NO_CACHE)
+    list(APPEND cuda_includes ${folder})
+  endforeach()
+  if(cuda_includes MATCHES NOTFOUND)
+    set(cuda_includes "")
+    if(NOT cuda_obstacle)
+      set(cuda_obstacle "nccl.h or a header of the CUDA libraries was not found")
+    endif()
   endif()
 endif()
 
-if(lazyshard_obstacle)
+if(cuda_includes)
+  list(APPEND cuda_sources "${cuda_folder}/nccl.cpp")
+  target_include_directories(cuda_support SYSTEM INTERFACE ${cuda_includes})
+  target_compile_definitions(cuda_support INTERFACE USE_C10D_NCCL)
+  target_link_libraries(cuda_support INTERFACE "${TORCH_ROOT}/lib/libc10_cuda.so"
+                                               "${TORCH_ROOT}/lib/libtorch_cuda.so")
+else()
+  list(APPEND cuda_sources "${cuda_folder}/nccl_not_built.cpp")
+endif()
+
+if(cuda_obstacle)
   if(LAZYSHARD_CUDA AND NOT LAZYSHARD_CUDA STREQUAL AUTO)
-    message(FATAL_ERROR "lazyshard cannot build its CUDA code: ${lazyshard_obstacle}.")
+    message(FATAL_ERROR "lazyshard cannot build its CUDA code: ${cuda_obstacle}.")
   endif()
-  message(STATUS "lazyshard: building without the CUDA fast paths, since ${lazyshard_obstacle}")
-  target_sources(engine PRIVATE csrc/device/cuda/not_built.cpp)
-  set_source_files_properties(csrc/device/cuda/not_built.cpp PROPERTIES UNITY_GROUP transport)
+  set(cuda_status "off, since ${cuda_obstacle}")
+  if(EXISTS "${TORCH_ROOT}/lib/libtorch_cuda.so")
+    string(APPEND cuda_status ". GPUs take the generic path")
+    if(NOT cuda_includes AND TORCH_RELEASE VERSION_LESS 2.14)
+      string(APPEND cuda_status ", which before torch 2.14 cannot use NCCL without its headers")
+    endif()
+  endif()
+  message(STATUS "lazyshard: CUDA is ${cuda_status}")
+  list(APPEND cuda_sources "${cuda_folder}/pack_not_built.cpp")
   return()
 endif()
+set(cuda_status "on, with nvcc ${CUDAToolkit_VERSION}")
 
-if(NOT CMAKE_CUDA_COMPILER)
-  set(CMAKE_CUDA_COMPILER "${CUDAToolkit_NVCC_EXECUTABLE}")
+# nvcc is called directly: enable_language(CUDA) would take as long as the kernel itself.
+set(cuda_architectures 80-real 90-real 75-virtual)  # Other GPUs compile the PTX.
+if(DEFINED CMAKE_CUDA_ARCHITECTURES)
+  set(cuda_architectures ${CMAKE_CUDA_ARCHITECTURES})
+elseif(NOT "$ENV{CUDAARCHS}" STREQUAL "")
+  set(cuda_architectures $ENV{CUDAARCHS})
 endif()
-if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-  set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90)  # Later GPUs compile the last one's PTX.
+set(nvcc_flags -std=c++17 -O2 -Xcompiler=-fPIC,-fvisibility=hidden)
+foreach(architecture ${cuda_architectures})
+  if(architecture MATCHES "^([0-9]+[a-z]?)(-real|-virtual)?$")
+    if(NOT CMAKE_MATCH_2 STREQUAL -virtual)
+      list(APPEND nvcc_flags -gencode=arch=compute_${CMAKE_MATCH_1},code=sm_${CMAKE_MATCH_1})
+    endif()
+    if(NOT CMAKE_MATCH_2 STREQUAL -real)
+      list(APPEND nvcc_flags -gencode=arch=compute_${CMAKE_MATCH_1},code=compute_${CMAKE_MATCH_1})
+    endif()
+  else()
+    list(APPEND nvcc_flags -arch=${architecture})  # native, all or all-major
+  endif()
+endforeach()
+if(LAZYSHARD_WERROR)
+  list(APPEND nvcc_flags -Werror=all-warnings)
 endif()
-enable_language(CUDA)
-
-add_library(engine_cuda STATIC csrc/device/cuda/nccl.cpp csrc/device/cuda/pack.cpp
-                               csrc/device/cuda/pack_kernel.cu)
-set_target_properties(engine_cuda PROPERTIES UNITY_BUILD ON CUDA_STANDARD 20
-                                             CUDA_VISIBILITY_PRESET hidden)
-set_source_files_properties(csrc/device/cuda/pack_kernel.cu PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
-target_include_directories(engine_cuda PRIVATE .)
-target_include_directories(engine_cuda SYSTEM PRIVATE "${NCCL_INCLUDE_DIR}")
-target_compile_definitions(engine_cuda PRIVATE USE_C10D_NCCL)
-target_compile_options(engine_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${lazyshard_warnings}>")
-target_link_libraries(engine_cuda PRIVATE lazyshard::torch CUDA::cudart_static
-                      "${TORCH_ROOT}/lib/libc10_cuda.so" "${TORCH_ROOT}/lib/libtorch_cuda.so")
-target_link_libraries(engine PUBLIC engine_cuda)
+set(host_compiler "${CMAKE_CXX_COMPILER}")
+if(NOT "$ENV{CUDAHOSTCXX}" STREQUAL "")
+  set(host_compiler "$ENV{CUDAHOSTCXX}")
+endif()
+set(kernel "${PROJECT_BINARY_DIR}/pack_kernel.o")
+add_custom_command(
+  OUTPUT "${kernel}"
+  COMMAND "${CUDAToolkit_NVCC_EXECUTABLE}" ${nvcc_flags} -ccbin "${host_compiler}"
+          -I "${PROJECT_SOURCE_DIR}" -isystem "${TORCH_ROOT}/include"
+          -c "${cuda_folder}/pack_kernel.cu" -o "${kernel}"
+  DEPENDS "${cuda_folder}/pack_kernel.cu" "${cuda_folder}/pack_kernel.h"
+          "${PROJECT_SOURCE_DIR}/csrc/device/packing.h"
+  VERBATIM)
+add_library(pack_kernel STATIC "${kernel}")
+set_target_properties(pack_kernel PROPERTIES LINKER_LANGUAGE CXX)
+target_link_libraries(pack_kernel PRIVATE CUDA::cudart_static)
+list(APPEND cuda_sources "${cuda_folder}/pack.cpp")

@@ -15,9 +15,8 @@ if(NOT TORCH_ROOT)
     OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
   if(NOT TORCH_ROOT)
     message(FATAL_ERROR
-      "lazyshard is built against the torch that will run it, and ${Python_EXECUTABLE} has none. Run\n"
-      "  pip install torch scikit-build-core\n"
-      "  pip install --no-build-isolation .\n")
+      "lazyshard is built against the torch that will run it, and ${Python_EXECUTABLE} has none. "
+      "Install torch, or set TORCH_ROOT to a LibTorch folder.")
   endif()
 endif()
 

@@ -1,24 +1,14 @@
 #include "dispatch/casts.h"
 
-#include <ATen/autocast_mode.h>
-
+#include "csrc/compat/autocast.h"
 #include "csrc/tensor/geometry.h"
 #include "dispatch/on_shards.h"
 
 namespace lazyshard {
-namespace {
-
-// Autocast turns itself off around its own casts, so only its nesting count tells.
-bool is_inside_autocast() {
-  at::autocast::increment_nesting();
-  return at::autocast::decrement_nesting() > 0;
-}
-
-}  // namespace
 
 bool try_cast_lazily(const Call& call) {
   if (call.rule.name != "aten::_to_copy" || call.rule.tensors.size() != 1 ||
-      !is_inside_autocast()) {
+      !compat::is_inside_autocast()) {
     return false;
   }
   const at::Tensor& source = call.argument(0).toTensor();

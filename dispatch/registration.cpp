@@ -12,7 +12,9 @@
 // A fallback on the key is not enough. A CompositeExplicitAutograd kernel beats it, so each op gets
 // a kernel of its own; and sparse, nested and mkldnn kernels rank above the key, so they are
 // wrapped. CompositeImplicitAutograd ops get nothing: they decompose, and a kernel on this key
-// would make their AutogradOther entry ambiguous.
+// would make their AutogradOther entry ambiguous. The few that also have a derivative and a kernel
+// for some device, such as RMSNorm's on CUDA, do get one, or they would decompose on that device
+// too.
 
 namespace lazyshard {
 namespace {
@@ -38,6 +40,9 @@ constexpr std::array kDecidingKeys{DispatchKey::CompositeImplicitAutograd,
                                    DispatchKey::XPU,
                                    DispatchKey::PrivateUse1,
                                    DispatchKey::QuantizedCPU};
+
+constexpr std::array kDeviceKeys{DispatchKey::CPU, DispatchKey::CUDA, DispatchKey::XPU,
+                                 DispatchKey::PrivateUse1};
 
 // Set when an op is defined. The dispatcher says so under its lock, so the work has to wait.
 std::atomic<bool> ops_changed = false;
@@ -183,8 +188,7 @@ class Registrar final {
     }
     if (rule.kind == Kind::kView && !implicit) {
       add(kShardedKey, c10::KernelFunction::makeFallthrough());
-    } else if (!implicit ||
-               (has(DispatchKey::CPU) && op->hasKernelForDispatchKey(DispatchKey::Autograd))) {
+    } else if (!implicit || (has(DispatchKey::Autograd) && std::ranges::any_of(kDeviceKeys, has))) {
       add(kShardedKey, c10::KernelFunction::makeFromBoxedFunctor(std::make_unique<KeyKernel>(*op)));
     }
     const bool mixes_operands =

@@ -11,7 +11,7 @@ from lazyshard import _torch_internals
 from lazyshard._host_copies import weights_to_save
 from lazyshard._imports import when_imported
 from lazyshard._summon import summon_full_params
-from lazyshard._tensor import is_sharded
+from lazyshard._tensor import is_lazy, is_sharded
 
 Method = Callable[..., Any]
 
@@ -37,9 +37,9 @@ def _with_weights_on_host(method: Method) -> Method:
     return wrapper
 
 
-def _skipped_if_sharded(method: Method) -> Method:
+def _skipped_if_lazy(method: Method) -> Method:
     def wrapper(self: nn.Module) -> None:
-        if not any(is_sharded(parameter) for parameter in self.parameters()):
+        if not any(map(is_lazy, self.parameters())):  # Under mixed precision they are casts.
             method(self)
 
     return wrapper
@@ -47,7 +47,7 @@ def _skipped_if_sharded(method: Method) -> Method:
 
 _ADAPTERS = {
     "save_pretrained": _with_weights_on_host,  # It also finds ties by pointer.
-    "flatten_parameters": _skipped_if_sharded,  # cuDNN's wish for one buffer of all weights.
+    "flatten_parameters": _skipped_if_lazy,  # cuDNN's wish for one buffer of all weights.
 }
 
 

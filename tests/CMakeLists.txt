@@ -1,20 +1,15 @@
-# The system's GoogleTest if there is one; Debian calls it libgtest-dev.
 find_package(GTest QUIET)
-if(NOT GTest_FOUND)
-  include(FetchContent)
-  set(INSTALL_GTEST OFF)
-  FetchContent_Declare(googletest
-    URL https://github.com/google/googletest/releases/download/v1.15.2/googletest-1.15.2.tar.gz)
-  FetchContent_MakeAvailable(googletest)
+if(GTest_FOUND)
+  file(GLOB sources CONFIGURE_DEPENDS "*/*_test.cpp")
+  add_executable(engine_tests ${sources})
+  set_target_properties(engine_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+  target_compile_options(engine_tests PRIVATE -O0)
+  target_link_libraries(engine_tests PRIVATE engine GTest::gtest_main)
+  add_test(NAME engine_tests COMMAND engine_tests)
+  set_tests_properties(engine_tests PROPERTIES ENVIRONMENT GLOO_SOCKET_IFNAME=lo)
+else()
+  message(WARNING "The C++ tests are left out: GoogleTest (Debian's libgtest-dev) was not found.")
 endif()
-
-file(GLOB sources CONFIGURE_DEPENDS "*/*_test.cpp")
-add_executable(engine_tests ${sources})
-set_target_properties(engine_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
-target_compile_options(engine_tests PRIVATE -O0)
-target_link_libraries(engine_tests PRIVATE engine GTest::gtest_main)
-add_test(NAME engine_tests COMMAND engine_tests)
-set_tests_properties(engine_tests PROPERTIES ENVIRONMENT GLOO_SOCKET_IFNAME=lo)
 
 # The accelerator that the Python tests load. See sim/timeline.h.
 file(GLOB sources CONFIGURE_DEPENDS "sim/*.cpp")
@@ -22,7 +17,7 @@ add_library(sim_device SHARED ${sources})
 set_target_properties(sim_device PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_compile_options(sim_device PRIVATE -O1 ${lazyshard_warnings})
 target_include_directories(sim_device PRIVATE ..)
-target_link_libraries(sim_device PRIVATE lazyshard::torch)
+target_link_libraries(sim_device PRIVATE torch_compat)
 target_link_options(sim_device PRIVATE -Wl,--no-undefined)
 
 # The C++ extension that the Python tests load.

@@ -6,7 +6,8 @@ import re
 
 from launch import ROOT
 
-LAYERS = ["csrc/device", "csrc/tensor", "csrc/transport", "csrc/runtime", "dispatch", "ops"]
+LAYERS = [f"csrc/{name}" for name in ("compat", "device", "tensor", "transport", "runtime")]
+LAYERS += ["dispatch", "ops"]
 
 
 def sources(layer):

@@ -1,10 +1,10 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
-#include <torch/csrc/distributed/c10d/Backend.hpp>
 
 #include <span>
 
+#include "csrc/compat/c10d.h"
 #include "csrc/device/packing.h"
 
 // What a device may do better than generic code. cuda/ has them for CUDA and NCCL.
@@ -21,10 +21,11 @@ struct PackedGradient {
 bool try_fused_pack(std::span<const PackedGradient> gradients, const at::Tensor& bucket,
                     double scale);
 
-// Whether the backend's reductions can divide as they add.
-bool can_average(c10d::Backend& backend);
+// A copy of `options` for a communicator whose kernels run ahead of the training's. Null if there
+// is no such setting for their backend.
+compat::OptionsPtr high_priority_copy(const c10d::Backend::Options& options);
 
-// Asks that a communicator's kernels run ahead of the training's.
-void prefer_high_priority(c10d::Backend::Options& options);
+// Asks CUDA's driver whether a graph is being captured on `stream`, for a torch that cannot say.
+bool driver_is_capturing(const c10::Stream& stream);
 
 }  // namespace lazyshard

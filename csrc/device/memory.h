@@ -17,6 +17,10 @@ struct Span {
 
 constexpr int64_t round_up(int64_t value, int64_t step) { return (value + step - 1) / step * step; }
 
+// How gathered tensors are aligned. Kernels are chosen by it (cuBLASLt's up to 256 bytes), and with
+// less they could round otherwise than they do for a tensor from the allocator.
+inline int64_t alignment_on(c10::Device device) { return device.is_cpu() ? 64 : 256; }
+
 // The memory of a dense tensor. It does not count as a mutable access.
 Span span_of(const at::Tensor& tensor);
 

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <map>
 
+#include "csrc/compat/streams.h"
+#include "csrc/device/fast_paths.h"
 #include "csrc/device/memory.h"
 #include "csrc/device/no_dispatch_guard.h"
 
@@ -38,6 +40,15 @@ std::optional<c10::Stream> current_stream(c10::Device device) {
     return std::nullopt;
   }
   return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
+}
+
+bool is_capturing(c10::Device device) {
+  if (device.is_cpu()) {
+    return false;
+  }
+  const c10::Stream stream = *current_stream(device);
+  const std::optional<bool> answer = compat::is_capturing(stream);
+  return answer ? *answer : driver_is_capturing(stream);
 }
 
 StreamPoint mark_stream(c10::Device device) {

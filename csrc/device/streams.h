@@ -26,6 +26,9 @@ StreamPoint mark_stream(c10::Device device);
 // Nothing on the CPU.
 std::optional<c10::Stream> current_stream(c10::Device device);
 
+// Whether the current stream's work goes into a graph, to run whenever that is replayed.
+bool is_capturing(c10::Device device);
+
 // Keeps the allocator from reusing `tensor`'s memory until the current stream is done with it.
 void record_current_stream(const at::Tensor& tensor);
 
@@ -51,7 +54,7 @@ class StreamUses {
 };
 
 // Each job has a stream of its own, so that none queues behind another that waits for training.
-enum class Side { kGather, kUpload, kPack, kUnpack, kService };
+enum class Side { kGather, kUpload, kPack, kUnpack, kService, kWait };
 
 // Makes a side stream current, from the moment `after` is reached.
 class OnSideStream {

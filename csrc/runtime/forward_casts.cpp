@@ -40,7 +40,7 @@ at::Tensor cast_for_forward(const at::Tensor& parameter, c10::ScalarType dtype) 
         parameter.unsafeGetTensorImpl()->version_counter());
   }
   if (parameter.requires_grad()) {
-    torch::autograd::set_history(cast, c10::make_intrusive<ForwardCastBackward>(parameter));
+    torch::autograd::set_history(cast, compat::make_node<ForwardCastBackward>(parameter));
   }
   return cast;
 }

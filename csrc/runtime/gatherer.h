@@ -26,6 +26,9 @@ class Gatherer {
   // The whole tensor in a new flat buffer, in memory order.
   at::Tensor copy_of(Shard& shard);
 
+  // Whether a read finds all of `shard` on this rank, at an address that it keeps.
+  bool stays_in_place(const Shard& shard) const { return channel_.size() == 1 && is_mapped(shard); }
+
   // Forgets what was cached of a shard that the user has edited through local_shard.
   void notice_edits(Shard& shard);
 

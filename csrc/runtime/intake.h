@@ -1,6 +1,6 @@
 #pragma once
 
-#include <torch/csrc/autograd/function.h>
+#include "csrc/compat/autograd.h"
 
 namespace lazyshard {
 
@@ -23,7 +23,7 @@ class Intake {
   class Hook;
 
   at::Tensor leaf_;
-  c10::intrusive_ptr<torch::autograd::Node> accumulator_;
+  compat::NodePtr accumulator_;
   const torch::autograd::FunctionPreHook* hook_;
   std::unique_ptr<torch::autograd::PostAccumulateGradHook> held_back_;
 };

@@ -6,11 +6,6 @@
 #include <unordered_map>
 
 namespace lazyshard {
-namespace {
-
-constexpr int64_t kGatheredAlignment = 64;
-
-}  // namespace
 
 std::vector<size_t> find_ties(const std::vector<NamedTensor>& parameters) {
   using Memory = std::tuple<const void*, int64_t, int64_t, c10::ScalarType>;
@@ -47,8 +42,8 @@ c10::ScalarType room_for(const NamedTensor& parameter) {
   return size_of(parameter.used_as.value_or(own)) < size_of(own) ? *parameter.used_as : own;
 }
 
-int64_t gathered_size(const ChunkLayout& layout, c10::ScalarType dtype) {
-  return round_up(layout.padded_numel() * size_of(dtype), kGatheredAlignment);
+int64_t gathered_size(const ChunkLayout& layout, c10::ScalarType dtype, c10::Device device) {
+  return round_up(layout.padded_numel() * size_of(dtype), alignment_on(device));
 }
 
 }  // namespace lazyshard

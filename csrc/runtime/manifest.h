@@ -36,6 +36,6 @@ ChunkLayout layout_of(const NamedTensor& parameter, int ranks);
 
 // The dtype for which a parameter needs room in the window, and what it then takes up there.
 c10::ScalarType room_for(const NamedTensor& parameter);
-int64_t gathered_size(const ChunkLayout& layout, c10::ScalarType dtype);
+int64_t gathered_size(const ChunkLayout& layout, c10::ScalarType dtype, c10::Device device);
 
 }  // namespace lazyshard

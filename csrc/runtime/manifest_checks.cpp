@@ -145,7 +145,8 @@ std::string find_problem(const Team& team, const Manifest& manifest) {
       return c10::str(name, " is on ", manifest.target_device(),
                       ", but transport='shm' serves the CPU only. Use 'c10d'");
     }
-    if (const int64_t size = gathered_size(layout_of(named, team.size()), room_for(named));
+    if (const int64_t size =
+            gathered_size(layout_of(named, team.size()), room_for(named), manifest.target_device());
         size > manifest.max_gathered_bytes.value_or(size)) {
       return c10::str(name, " takes ", size, " bytes when gathered. Raise max_gathered_bytes (",
                       *manifest.max_gathered_bytes, ") to at least that");

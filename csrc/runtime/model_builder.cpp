@@ -28,7 +28,8 @@ class ModelBuilder {
       const std::string& name = seat.named->name;
       seat.room =
           mapped_.readable.defined() ? seat.named->tensor.scalar_type() : room_for(*seat.named);
-      weights.push_back({name.substr(1, name.size() - 2), gathered_size(seat.layout, seat.room)});
+      weights.push_back(
+          {name.substr(1, name.size() - 2), gathered_size(seat.layout, seat.room, device_)});
     }
     size_t begin = 0;
     for (const size_t end : partition(weights, manifest_.max_gathered_bytes)) {
@@ -97,7 +98,7 @@ class ModelBuilder {
     const bool may_share = wish == Transport::kAuto || wish == Transport::kShm;
     int64_t bytes = 0;
     for (const Seat& seat : seats_) {
-      bytes += gathered_size(seat.layout, seat.named->tensor.scalar_type());
+      bytes += gathered_size(seat.layout, seat.named->tensor.scalar_type(), device_);
     }
     std::string obstacle;
     if (team_.size() == 1 && !offloads_ && (may_share || team_.mesh().is_replicated())) {
@@ -174,7 +175,7 @@ class ModelBuilder {
                               ? manifest_.reduced_as.value_or(named->used_as.value_or(shard->dtype))
                               : shard->dtype;
       parcel.members.push_back({shard, parcel.bytes, room, chunk, chunk});
-      parcel.bytes += gathered_size(layout, room);
+      parcel.bytes += gathered_size(layout, room, device_);
     }
     if (is_mapped) {
       unit.mapping = mapped_.readable.narrow(0, mapped_used_, parcel.bytes);
@@ -191,10 +192,10 @@ class ModelBuilder {
       largest[0] = std::max(largest[0], unit->parcel.bytes);
       std::ranges::sort(largest);
     }
-    constexpr int64_t kAlignment = 64;
+    const int64_t alignment = alignment_on(device_);
     const int64_t wish = manifest_.max_gathered_bytes.value_or(
         manifest_.keep_gathered ? total : largest[0] + largest[1]);
-    const int64_t capacity = std::min(wish, total) / kAlignment * kAlignment;
+    const int64_t capacity = std::min(wish, total) / alignment * alignment;
     model_.window = std::make_unique<Window>(
         capacity, device_,
         [collectives = collectives_](int64_t size) { return collectives->allocate(size); });

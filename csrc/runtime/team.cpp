@@ -1,5 +1,6 @@
 #include "csrc/runtime/team.h"
 
+#include <c10/core/DeviceGuard.h>
 #include <c10/util/ScopeExit.h>
 #include <pthread.h>
 
@@ -35,6 +36,16 @@ void Team::check_process() const {
               " used a sharded tensor. Give it a plain copy, from lazyshard.full_tensor(t).");
 }
 
+// A replay repeats the device's work alone: no gather, version or fence. It would read whatever has
+// come to lie at the recorded addresses, and write behind the other ranks' backs.
+void Team::refuse_capture(c10::Device device, std::string_view doing, std::string_view what) const {
+  TORCH_CHECK(
+      !is_capturing(device), "lazyshard: rank ", job_rank(), " is capturing a graph on ", device,
+      " while it ", doing, " ", what,
+      ", which a replay could not repeat. Do that outside the capture, or capture a plain "
+      "copy from lazyshard.full_tensor. With torch.compile, use a mode without CUDA graphs.");
+}
+
 std::unique_lock<TeamLock> Team::lock() {
   check_process();
   return std::unique_lock(mutex_);
@@ -64,6 +75,9 @@ void Team::release(Shard& shard) noexcept {
 
 void Team::pin(LazyStorage& storage, Shard& shard, c10::ScalarType dtype, bool writable) {
   const auto held = lock_to_read();
+  if (!storage.is_plain() && (storage.pinned.copy.defined() || !gatherer_.stays_in_place(shard))) {
+    refuse_capture(shard.device, "reads", shard.name);
+  }
   retired_bytes_ += in_scope() ? shard.chunk_bytes() : 0;
   gatherer_.pin(storage, shard, dtype, writable);
 }
@@ -88,8 +102,9 @@ void Team::make_plain(CastStorage& cast) {
   const auto held = lock();
   const NoDispatchGuard hidden;
   if (!cast.is_plain()) {
-    const at::Tensor values = allocate_bytes(static_cast<int64_t>(cast.nbytes()), cast.device());
     Shard& shard = cast.source().shard();
+    refuse_capture(shard.device, "copies a cast of", shard.name);
+    const at::Tensor values = allocate_bytes(static_cast<int64_t>(cast.nbytes()), cast.device());
     gatherer_.pin(cast, shard, cast.dtype, /*writable=*/false);
     copy_bytes(span_of(values).data, {static_cast<std::byte*>(cast.mutable_data()), values.numel()},
                cast.device());
@@ -108,6 +123,9 @@ void Team::make_casts_plain(const Shard& shard) {
 at::Tensor Team::copy_of(Shard& shard) {
   const auto held = lock_to_read();
   const NoDispatchGuard hidden;
+  if (!gatherer_.stays_in_place(shard)) {
+    refuse_capture(shard.device, "reads", shard.name);
+  }
   retired_bytes_ += in_scope() ? shard.chunk_bytes() : 0;
   return gatherer_.copy_of(shard);
 }
@@ -118,6 +136,7 @@ std::vector<double> Team::norms(std::span<Shard* const> shards, double order) {
   std::vector<Shard*> unknown;
   std::vector<std::optional<double>> known;
   for (Shard* shard : shards) {
+    refuse_capture(shard->device, "takes the norm of", shard->name);
     gatherer_.notice_edits(*shard);
     wants_gradient_norms_ = wants_gradient_norms_ || (order == 2 && shard->is_gradient);
     if (!known.emplace_back(order == 2 ? shard->norm : std::nullopt)) {
@@ -141,6 +160,10 @@ at::Tensor Team::create(ShardPtr shard, c10::IntArrayRef sizes, c10::IntArrayRef
                         std::string_view op) {
   const auto held = lock();
   const NoDispatchGuard hidden;
+  refuse_capture(shard->device, "makes", shard->name);
+  if (!shard->device.is_cpu()) {
+    device_ = shard->device;
+  }
   shard->temporary = in_scope();
   ledger_.add(shard, op);
   unplanned_.catch_up();
@@ -155,6 +178,9 @@ void Team::write(std::span<ShardedStorage* const> targets, std::string_view op,
   const auto held = lock();
   const NoDispatchGuard hidden;
   channel_.check();
+  if (!targets.empty()) {
+    refuse_capture(targets.front()->device(), "writes to", targets.front()->shard().name);
+  }
   const bool scoped = in_scope();
   std::vector<Shard*> shards;
   for (ShardedStorage* target : targets) {
@@ -211,6 +237,7 @@ std::vector<bool> Team::fence(std::string_view topic, Phase next, std::vector<bo
   const NoDispatchGuard hidden;
   const Activity meeting("fence at", topic);
   channel_.check();
+  refuse_capture(device_, "is at", topic);
   return channel_.or_fail(topic, [&] { return hold_fence(topic, next, std::move(flags)); });
 }
 
@@ -314,6 +341,7 @@ void Team::leave(bool failing) {
     for (Channel* channel : mesh_.channels()) {
       channel->expect_departures();
     }
+    const c10::DeviceGuard on_device(device_);  // This may be a new thread.
     fence("the end of the program", Phase::kScope);
   }
 }

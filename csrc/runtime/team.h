@@ -85,6 +85,7 @@ class Team final : public ShardOwner, public std::enable_shared_from_this<Team> 
  private:
   std::unique_lock<TeamLock> lock_to_read();
   void check_process() const;
+  void refuse_capture(c10::Device device, std::string_view doing, std::string_view what) const;
   void handle(int source, const Message& message);
   std::vector<bool> hold_fence(std::string_view topic, Phase next, std::vector<bool> flags);
   void match_replicas(Shard& shard, std::string_view op);
@@ -105,6 +106,7 @@ class Team final : public ShardOwner, public std::enable_shared_from_this<Team> 
   std::vector<std::unique_ptr<Model>> models_;
 
   const int process_;
+  std::atomic<c10::Device> device_{at::kCPU};  // The last accelerator that got a shard, if any.
   std::atomic<std::thread::id> scope_thread_;
   int scope_depth_ = 0;
   bool paused_ = false;

@@ -19,11 +19,20 @@ struct Registry {
   const pid_t process = getpid();
 };
 
+// exit() has already destroyed this thread's thread-locals, and CUDA's current stream is one.
+void leave_at_exit(int status, void* /*unused*/) {
+  try {
+    std::thread(leave_teams, status != 0).join();
+  } catch (
+      const std::system_error&) {  // No thread is to be had. The peers will find this rank gone.
+  }
+}
+
 // Never destroyed: tensors may outlive static destructors. A forked child starts a new one.
 Registry& registry() {
   static std::atomic<Registry*> instance = [] {
     // Unlike atexit, on_exit learns the status. A rank that fails must not wait for the others.
-    on_exit([](int status, void*) { leave_teams(status != 0); }, nullptr);
+    on_exit(leave_at_exit, nullptr);
     return new Registry();
   }();
   if (instance.load()->process != getpid()) {

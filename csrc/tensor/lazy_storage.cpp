@@ -2,6 +2,8 @@
 
 #include <torch/csrc/autograd/variable.h>
 
+#include "csrc/compat/storage.h"
+
 namespace lazyshard {
 
 LazyStorage::LazyStorage(int64_t bytes, c10::Device device, const std::string& name)
@@ -14,15 +16,16 @@ LazyStorage::LazyStorage(int64_t bytes, c10::Device device, const std::string& n
 }
 
 void LazyStorage::attach(std::byte* whole) {
-  set_data_ptr_noswap(c10::DataPtr(whole, device()));
-  if (throw_on_immutable_data_ptr()) {
+  if (std::exchange(locked_, false)) {
     // The message moves out and back, so that pinning allocates nothing.
     locked_message_ = std::move(get_extra_meta().custom_data_ptr_error_msg_).value_or("");
-    clear_data_ptr_access_error_msg_();
+    compat::allow_data_ptr_access(*this);
   }
+  set_data_ptr_noswap(c10::DataPtr(whole, device()));
 }
 
 void LazyStorage::detach() {
+  locked_ = true;
   release_data_and_set_meta_custom_data_ptr_error_msg_(std::move(locked_message_));
   set_data_ptr_noswap(c10::DataPtr(nullptr, device()));
 }

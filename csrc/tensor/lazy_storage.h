@@ -46,6 +46,7 @@ class LazyStorage : public c10::StorageImpl {
   at::Tensor values_;
 
  private:
+  bool locked_ = false;
   std::string locked_message_;
 };
 

@@ -56,7 +56,8 @@ void all_reduce_bytes(Channel& channel, std::span<std::byte> bytes, Combine comb
 
 at::Tensor all_reduce_sum(Channel& channel, at::Tensor tensor) {
   std::vector<at::Tensor> tensors{std::move(tensor)};
-  WorkTransfer transfer(channel.lend_backend()->allreduce(tensors, {.timeout = Ticker::kForever}));
+  WorkTransfer transfer(at::kCPU);
+  transfer.add(channel.lend_backend()->allreduce(tensors, {.timeout = Ticker::kForever}));
   channel.await(transfer, "for the other ranks' gradients");
   return tensors[0];
 }

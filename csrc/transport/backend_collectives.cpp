@@ -1,5 +1,6 @@
 #include "csrc/transport/backend_collectives.h"
 
+#include "csrc/compat/c10d.h"
 #include "csrc/device/fast_paths.h"
 #include "csrc/transport/exchange.h"
 #include "csrc/transport/work_transfer.h"
@@ -13,6 +14,10 @@ at::Tensor allocate_for(const BackendPtr& backend, int64_t size, c10::Device dev
              ? backend->allocateTensor(size, at::TensorOptions(device).dtype(at::kByte))
              : allocate_bytes(size, device);
 }
+
+// gloo's coalesced all-gather reads its operands from the host, wherever they are, and its
+// reduce-scatter cannot be polled. That one is an all-reduce underneath.
+bool is_gloo(const BackendPtr& backend) { return backend && backend->getBackendName() == "gloo"; }
 
 void pack_piece(const Piece& piece, const at::Tensor& columns, double scale) {
   const ChunkLayout& layout = piece.layout;
@@ -95,7 +100,7 @@ TransferPtr BackendCollectives::offer(const Parcel& /*parcel*/, int /*slot*/) {
 TransferPtr BackendCollectives::gather(const Parcel& parcel, int /*slot*/,
                                        const at::Tensor& buffer) {
   const OnSideStream on_side(Side::kGather, device_, mark_stream(device_));
-  auto transfer = std::make_unique<WorkTransfer>();
+  auto transfer = std::make_unique<WorkTransfer>(device_);
   transfer->keep(buffer);
   at::Tensor staging;
   if (gathers_ && parcel.is_offloaded()) {
@@ -132,8 +137,12 @@ TransferPtr BackendCollectives::gather(const Parcel& parcel, int /*slot*/,
       }
     }
   }
-  if (!chunks.empty()) {
-    transfer->add(gathers_->all_gather_single_coalesced(wholes, chunks));
+  if (is_gloo(gathers_)) {
+    for (size_t index = 0; index < chunks.size(); ++index) {
+      transfer->add(compat::all_gather_single(*gathers_, wholes[index], chunks[index]));
+    }
+  } else if (!chunks.empty()) {
+    transfer->add(compat::all_gather_single_coalesced(*gathers_, wholes, chunks));
   }
   transfer->then([copied = mark_stream(device_)] { return copied; });
   return transfer;
@@ -141,7 +150,7 @@ TransferPtr BackendCollectives::gather(const Parcel& parcel, int /*slot*/,
 
 TransferPtr BackendCollectives::reduce(std::vector<Piece> pieces) {
   const OnSideStream on_side(Side::kPack, device_, mark_stream(device_));
-  auto transfer = std::make_unique<WorkTransfer>();
+  auto transfer = std::make_unique<WorkTransfer>(device_);
   const c10::ScalarType dtype = pieces.front().sent_as;
   int64_t width = 0;
   for (const Piece& piece : pieces) {
@@ -149,27 +158,27 @@ TransferPtr BackendCollectives::reduce(std::vector<Piece> pieces) {
   }
   width = round_up(width, kPackAlignment);  // So that each row starts aligned.
   const int64_t row_bytes = width * size_of(dtype);
-  const int64_t rows = reductions_ ? ranks_ + 1 : 1;
+  const bool in_place = !reductions_ || is_gloo(reductions_);
+  const int64_t rows = in_place ? ranks_ : ranks_ + 1;
   const at::Tensor memory = transfer->keep(buckets_.take(rows * row_bytes))
                                 .narrow(0, 0, rows * row_bytes)
                                 .view(dtype)
                                 .view({rows, width});
   const at::Tensor bucket = memory.narrow(0, 0, ranks_);
-  const at::Tensor sums = memory[rows - 1];
+  const at::Tensor sums = memory[in_place ? rank_ : ranks_];
 
-  const bool averages = reductions_ && can_average(*reductions_);
-  pack(pieces, bucket, averages ? 1.0 : 1.0 / ranks_);
+  // Not ReduceOp::AVG: NCCL rounds 1/N to the dtype, which makes a bfloat16 mean of three ranks
+  // 0.2% too large. Scaling first also keeps a float16 sum from overflowing.
+  pack(pieces, bucket, 1.0 / ranks_);
   for (Piece& piece : pieces) {
     record_current_stream(std::exchange(piece.dense, {}));
   }
   if (reductions_) {
     const c10::ScalarType real = c10::toRealValueType(dtype);
-    at::Tensor input = bucket.view(-1).view(real);
+    std::vector<at::Tensor> input{bucket.view(-1).view(real)};
     at::Tensor output = sums.view(real);
-    const WorkPtr work = reductions_->reduce_scatter_single(
-        output, input, {.reduceOp = averages ? c10d::ReduceOp::AVG : c10d::ReduceOp::SUM});
-    // gloo's reduce-scatter does its last step in wait(), and cannot be polled.
-    device_.is_cpu() ? static_cast<void>(work->wait()) : transfer->add(work);
+    transfer->add(in_place ? reductions_->allreduce(input)
+                           : compat::reduce_scatter_single(*reductions_, output, input[0]));
   }
 
   const auto is_staged = [&](const Piece& piece) {

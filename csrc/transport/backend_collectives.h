@@ -27,7 +27,7 @@ class BackendCollectives : public Collectives {
   const int rank_;
   const int ranks_;
   BufferPool chunks_;                     // Offloaded shards on their way to a gather.
-  BufferPool buckets_;                    // Each holds a bucket's rows, and after them its sums.
+  BufferPool buckets_;                    // Each holds a bucket's rows, and perhaps then its sums.
   BufferPool landings_{allocate_pinned};  // Sums on their way to be added to offloaded gradients.
 };
 

@@ -9,6 +9,7 @@
 #include <numeric>
 #include <random>
 
+#include "csrc/compat/c10d.h"
 #include "csrc/device/fast_paths.h"
 #include "csrc/transport/unshared_sockets.h"
 
@@ -20,6 +21,22 @@ BackendPtr backend_for(c10d::ProcessGroup& group, c10::Device device) {
   const bool served = std::any_of(types.begin(), types.end(),
                                   [&](c10::Device type) { return type.type() == device.type(); });
   return served ? group.getBackend(device.type()) : BackendPtr();
+}
+
+// A copy, since split() writes to the options that it is given and the new backend keeps them.
+compat::OptionsPtr options_for_split(c10d::Backend& backend) {
+  using GlooOptions = c10d::ProcessGroupGloo::Options;
+  const compat::OptionsPtr parents = backend.getBackendOptions();
+  compat::OptionsPtr options = high_priority_copy(*parents);
+  options = options ? options : compat::clone_options<GlooOptions>(*parents);
+  TORCH_CHECK(options, "lazyshard: this build cannot copy the options of the backend '",
+              backend.getBackendName(),
+              "'. Use torch 2.14 or later. For NCCL, a build with CUDA will do: "
+              "`python -m lazyshard.build --force` says what it lacks.");
+  if (auto* gloo = dynamic_cast<GlooOptions*>(options.get())) {
+    gloo->threads = 1;  // Up to torch 2.15, workers that finish together race on a status string.
+  }
+  return options;
 }
 
 }  // namespace
@@ -75,17 +92,16 @@ BackendPtr private_backend(c10d::ProcessGroup& group, c10::Device device, const 
   TORCH_CHECK(backend && backend->supportsSplitting(),
               "lazyshard: the process group has no backend for ", device,
               " that can be split. Use one that can, such as nccl or gloo.");
+  const compat::OptionsPtr options = options_for_split(*backend);
   if (!device.is_cpu() && !backend->getBoundDeviceId()) {
     backend->setBoundDeviceId(device);  // NCCL splits only a communicator that knows its device.
-    backend->eagerConnectSingleDevice(device);
+    // It must exist, too. eagerConnectSingleDevice would make a second if it does, and leak that.
+    std::vector<at::Tensor> one{at::full({1}, 0, at::TensorOptions(device).dtype(at::kFloat))};
+    backend->allreduce(one)->wait();
   }
   std::vector<int> everyone(group.getSize());
   std::iota(everyone.begin(), everyone.end(), 0);
-  const auto options = backend->getBackendOptions()->clone();
-  if (auto* gloo = dynamic_cast<c10d::ProcessGroupGloo::Options*>(options.get())) {
-    gloo->threads = 1;  // In torch 2.15, workers that finish together race on a status string.
-  }
-  prefer_high_priority(*options);
+  compat::list_ranks(*backend);
   return backend->split(store, everyone, options);
 }
 

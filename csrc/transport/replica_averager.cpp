@@ -8,7 +8,7 @@
 namespace lazyshard {
 
 TransferPtr ReplicaAverager::average(std::vector<at::Tensor> ranges, c10::ScalarType sent_as) {
-  auto transfer = std::make_unique<WorkTransfer>();
+  auto transfer = std::make_unique<WorkTransfer>(device_);
   std::vector<int64_t> lengths;
   std::ranges::transform(ranges, std::back_inserter(lengths), &at::Tensor::numel);
   const int64_t bytes = c10::sum_integers(lengths) * size_of(sent_as);

@@ -22,8 +22,7 @@ class WorkTransfer : public Transfer {
   // It starts when all before it has ended, and returns the point at which it will have.
   using Step = std::function<StreamPoint()>;
 
-  WorkTransfer() = default;
-  explicit WorkTransfer(WorkPtr work) { add(std::move(work)); }
+  explicit WorkTransfer(c10::Device device) : device_(device) {}
 
   void add(WorkPtr work) { works_.push_back(std::move(work)); }
   void then(Step step) { steps_.push_back(std::move(step)); }
@@ -47,7 +46,11 @@ class WorkTransfer : public Transfer {
       if (!works_.front()->isCompleted()) {
         return false;
       }
+      // gloo calls a work complete once it has queued the copy back to the device. wait() orders
+      // the current stream after that copy.
+      const OnSideStream on_side(Side::kWait, device_, nullptr);
       works_.front()->wait();
+      point_ = mark_stream(device_);
     }
     while (!point_ || point_->query()) {
       point_.reset();
@@ -61,6 +64,7 @@ class WorkTransfer : public Transfer {
     return false;
   }
 
+  const c10::Device device_;
   std::deque<WorkPtr> works_;
   std::deque<Step> steps_;
   StreamPoint point_;

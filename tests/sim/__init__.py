@@ -13,6 +13,7 @@ import torch.distributed as dist
 from sim import device_module
 
 BACKEND = "simccl"
+GLOO_BACKEND = "simgloo"  # As gloo treats CUDA tensors.
 
 _BUILT = Path(__file__).parents[2] / "build" / "tests" / "libsim_device.so"
 
@@ -24,7 +25,9 @@ def install():
     torch.ops.load_library(os.environ.get("LAZYSHARD_SIM_LIBRARY", _BUILT))
     torch._register_device_module("sim", device_module)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
-    dist.Backend.register_backend(BACKEND, _make_backend, devices=["sim"])
+    for backend, imitated in (BACKEND, "nccl-sim"), (GLOO_BACKEND, "gloo"):
+        make = functools.partial(_make_backend, imitated)
+        dist.Backend.register_backend(backend, make, devices=["sim"])
 
 
 def take_violations():
@@ -32,12 +35,12 @@ def take_violations():
     return torch.ops.sim.take_violations()
 
 
-def _make_backend(store, rank, size, timeout):
+def _make_backend(name, store, rank, size, timeout):
     options = dist.ProcessGroupGloo._Options()
     options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
     options._timeout, options._threads = timeout, 1
     gloo = dist.ProcessGroupGloo(store, rank, size, options)
     carrier = dist.ProcessGroup(store, rank, size)
     carrier._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, gloo)
-    torch.ops.sim.add_backend(carrier.boxed())
+    torch.ops.sim.add_backend(carrier.boxed(), name)
     return carrier._get_backend(torch.device("sim"))

@@ -1,14 +1,16 @@
-// A c10d backend with NCCL's rules for streams and for the lifetime of operands.
+// A c10d backend with NCCL's rules for streams and for the lifetime of operands, or with gloo's.
 
 #include <c10/core/StreamGuard.h>
 #include <torch/library.h>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+#include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 
 #include <cstring>
 #include <list>
 
 #include "communicator.h"
+#include "csrc/compat/c10d.h"
 #include "fallback.h"
 #include "memory.h"
 
@@ -36,10 +38,17 @@ void keep_until(Moment moment, Tensors operands) {
   }
 }
 
+// What isCompleted() tells.
+enum class Completion : uint8_t {
+  kOnDevice,  // That the results are there.
+  kOnHost,    // That gloo has queued their copy back to the device. Only wait() orders that.
+  kNever,     // Nothing: gloo's reduce-scatter does its last step in wait().
+};
+
 class Work final : public c10d::Work {
  public:
-  Work(JobPtr job, Tensors inputs, Tensors outputs)
-      : job_(std::move(job)), operands_(std::move(inputs)) {
+  Work(JobPtr job, Tensors inputs, Tensors outputs, Completion completion)
+      : job_(std::move(job)), completion_(completion), operands_(std::move(inputs)) {
     for (const at::Tensor& output : outputs) {
       outputs_.emplace_back(output.getIntrusivePtr());
     }
@@ -49,7 +58,8 @@ class Work final : public c10d::Work {
   ~Work() override { keep_until(job_->launch.moment, std::move(operands_)); }
 
   bool isCompleted() override {
-    return wait_for_job(job_, {}) && (job_->error || query(job_->launch.clock));
+    return completion_ != Completion::kNever && wait_for_job(job_, {}) &&
+           (job_->error || completion_ == Completion::kOnHost || query(job_->launch.clock));
   }
 
   bool isSuccess() const override { return !exception(); }
@@ -101,6 +111,7 @@ class Work final : public c10d::Work {
 
  private:
   JobPtr job_;
+  Completion completion_;
   Tensors operands_;
   // Weak, so that holding a work after waiting for it protects nothing.
   std::vector<c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>> outputs_;
@@ -131,7 +142,8 @@ struct Target {
       case c10d::ReduceOp::SUM:
         return rows.sum(0);
       case c10d::ReduceOp::AVG:
-        return rows.to(at::kDouble).mean(0);
+        // As ncclAvg does, it rounds 1/N to the dtype and multiplies each operand by that.
+        return rows.mul(rows.new_full({}, 1.0 / static_cast<double>(rows.size(0)))).sum(0);
       case c10d::ReduceOp::MAX:
         return rows.amax(0);
       case c10d::ReduceOp::MIN:
@@ -147,9 +159,9 @@ using Deliver = std::function<void(const Tensors& received, const Targets& targe
 
 class Backend final : public c10d::Backend {
  public:
-  explicit Backend(const BackendPtr& gloo)
+  Backend(const BackendPtr& gloo, const std::string& name)
       : c10d::Backend(gloo->getRank(), gloo->getSize()),
-        options_(c10::make_intrusive<Options>("simccl", gloo->getBackendOptions()->timeout)),
+        options_(c10::make_intrusive<Options>(name, gloo->getBackendOptions()->timeout)),
         communicator_(gloo) {}
 
   const std::string getBackendName() const override { return options_->backend; }
@@ -162,16 +174,18 @@ class Backend final : public c10d::Backend {
                    const c10::intrusive_ptr<Options>& options) override {
     TORCH_CHECK(getBoundDeviceId(), "sim: like NCCL, only a backend bound to a device can split");
     c10d::Backend& gloo = communicator_.gloo();
-    const auto gloo_options = gloo.getBackendOptions()->clone();
+    const auto gloo_options = lazyshard::compat::clone_options<c10d::ProcessGroupGloo::Options>(
+        *gloo.getBackendOptions());
     gloo_options->timeout = options->timeout;
     // NCCL does not meet through the store, so callers may pass the same one twice.
     const auto own_store =
         c10::make_intrusive<c10d::PrefixStore>(c10::str("split", splits_++, "/", ranks), store);
+    lazyshard::compat::list_ranks(gloo);
     const BackendPtr part = gloo.split(own_store, ranks, gloo_options);
     if (!part) {
       return nullptr;
     }
-    BackendPtr child = c10::make_intrusive<Backend>(part);
+    BackendPtr child = c10::make_intrusive<Backend>(part, getBackendName());
     child->setBoundDeviceId(getBoundDeviceId());
     return child;
   }
@@ -208,32 +222,29 @@ class Backend final : public c10d::Backend {
                  });
   }
 
-  WorkPtr all_gather_single(at::Tensor& output, at::Tensor& input,
-                            const c10d::AllgatherOptions& options) override {
+  WorkPtr _allgather_base(at::Tensor& output, at::Tensor& input,
+                          const c10d::AllgatherOptions& options) override {
     Tensors outputs{output};
     Tensors inputs{input};
-    return all_gather_single_coalesced(outputs, inputs, options);
+    return gather_each(outputs, inputs, options);
   }
 
-  WorkPtr all_gather_single_coalesced(Tensors& outputs, Tensors& inputs,
-                                      const c10d::AllgatherOptions& options) override {
-    check_wholes(outputs, inputs);
-    return issue("all_gather", "", inputs, outputs, options.asyncOp,
-                 [](const Tensors& received, const Targets& targets) {
-                   for (size_t index = 0; index < targets.size(); ++index) {
-                     targets[index].fill(received[index]);
-                   }
-                 });
+  WorkPtr allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                          const c10d::AllgatherOptions& options) override {
+    if (is_like_gloo()) {
+      violation("gloo's coalesced all-gather reads device memory from the host.");
+    }
+    return gather_each(outputs, inputs, options);
   }
 
-  WorkPtr reduce_scatter_single(at::Tensor& output, at::Tensor& input,
-                                const c10d::ReduceScatterOptions& options) override {
+  WorkPtr _reduce_scatter_base(at::Tensor& output, at::Tensor& input,
+                               const c10d::ReduceScatterOptions& options) override {
     Tensors outputs{output};
     Tensors inputs{input};
-    return reduce_scatter_single_coalesced(outputs, inputs, options);
+    return reduce_scatter_tensor_coalesced(outputs, inputs, options);
   }
 
-  WorkPtr reduce_scatter_single_coalesced(Tensors& outputs, Tensors& inputs,
+  WorkPtr reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                           const c10d::ReduceScatterOptions& options) override {
     check_wholes(inputs, outputs);
     const auto op = options.reduceOp.op_;
@@ -251,6 +262,25 @@ class Backend final : public c10d::Backend {
   }
 
  private:
+  bool is_like_gloo() const { return options_->backend == "gloo"; }
+
+  Completion completion_of(std::string_view collective) const {
+    if (!is_like_gloo()) {
+      return Completion::kOnDevice;
+    }
+    return collective == "reduce_scatter" ? Completion::kNever : Completion::kOnHost;
+  }
+
+  WorkPtr gather_each(Tensors& outputs, Tensors& inputs, const c10d::AllgatherOptions& options) {
+    check_wholes(outputs, inputs);
+    return issue("all_gather", "", inputs, outputs, options.asyncOp,
+                 [](const Tensors& received, const Targets& targets) {
+                   for (size_t index = 0; index < targets.size(); ++index) {
+                     targets[index].fill(received[index]);
+                   }
+                 });
+  }
+
   static std::string describe(c10d::ReduceOp::RedOpType op, const Tensors& inputs) {
     return c10::str(" by op ", int{op}, " in ", inputs.at(0).scalar_type());
   }
@@ -315,7 +345,7 @@ class Backend final : public c10d::Backend {
     communicator_.submit(std::move(collective));
     ++issued_;
     // NCCL too returns no work for a collective on the caller's stream.
-    return async ? c10::make_intrusive<Work>(job, inputs, outputs) : nullptr;
+    return async ? c10::make_intrusive<Work>(job, inputs, outputs, completion_of(name)) : nullptr;
   }
 
   c10::intrusive_ptr<Options> options_;
@@ -327,8 +357,8 @@ class Backend final : public c10d::Backend {
 };
 
 // A process group is the only way to pass a backend to Python without linking to Python.
-void add_backend(const c10::intrusive_ptr<c10d::ProcessGroup>& group) {
-  const BackendPtr backend = c10::make_intrusive<Backend>(group->getBackend(c10::kCPU));
+void add_backend(const c10::intrusive_ptr<c10d::ProcessGroup>& group, const std::string& name) {
+  const BackendPtr backend = c10::make_intrusive<Backend>(group->getBackend(c10::kCPU), name);
   group->setBackend(kSim, c10d::ProcessGroup::BackendType::CUSTOM, backend);
 }
 

@@ -5,6 +5,7 @@
 
 #include <cstring>
 
+#include "csrc/compat/c10d.h"
 #include "csrc/device/no_dispatch_guard.h"
 #include "fallback.h"
 #include "memory.h"
@@ -81,7 +82,7 @@ class Communicator::Worker {
       return mine.expand({gloo_->getSize(), mine.numel()});
     }
     at::Tensor all = at::empty({gloo_->getSize() * mine.numel()}, at::kByte);
-    gloo_->all_gather_single(all, mine)->wait();
+    lazyshard::compat::all_gather_single(*gloo_, all, mine)->wait();
     return all.view({gloo_->getSize(), mine.numel()});
   }
 

@@ -5,6 +5,7 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <torch/headeronly/version.h>
 #include <torch/library.h>
 
 #include <array>
@@ -73,6 +74,10 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   void synchronizeStream(const c10::Stream& stream) const override {
     synchronize(clock_of(stream.id()));
   }
+
+#if TORCH_VERSION_MINOR >= 12
+  bool isStreamCapturing(const c10::Stream& /*stream*/) const override { return capturing(); }
+#endif
 
   void synchronizeDevice(c10::DeviceIndex /*device*/) const override {
     synchronize(clock_of_device());
@@ -191,6 +196,9 @@ TORCH_LIBRARY(sim, library) {
   at::RegisterPrivateUse1HooksInterface(new Hooks);
   library.def("default_generator", [] { return default_generator(); });
   library.def("take_violations", &take_violations);
+  library.def("set_capturing", [](bool on) { capturing() = on; });
+  library.def("count_launches",
+              [] { return clock_of(current_stream()).ticks_of(current_stream()); });
 }
 
 }  // namespace sim

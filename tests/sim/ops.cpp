@@ -136,6 +136,21 @@ Tensor histc(const Tensor& self, int64_t bins, const at::Scalar& min, const at::
   return at::histc_out(counts, values, bins, min, max).to(self.scalar_type());
 }
 
+// Like CUDA, and unlike the CPU, the device has a kernel for RMSNorm. So it needs this one too.
+std::tuple<Tensor, Tensor> rms_norm_backward(const Tensor& grad, const Tensor& input,
+                                             c10::IntArrayRef shape, const Tensor& rstd,
+                                             const OptionalTensor& weight,
+                                             std::array<bool, 2> wanted) {
+  const std::array<int64_t, 2> rows{-1, c10::multiply_integers(shape)};
+  const Tensor scale = rstd.reshape({-1, 1});
+  const Tensor unit = input.reshape(rows).mul(scale);
+  const Tensor upstream = grad.reshape(rows).to(unit.dtype());
+  const Tensor weighted = weight && weight->defined() ? upstream.mul(weight->flatten()) : upstream;
+  const Tensor of_input = weighted.sub(unit.mul(weighted.mul(unit).mean(1, true))).mul(scale);
+  return {wanted[0] ? of_input.view(input.sizes()).to(input.dtype()) : Tensor(),
+          wanted[1] ? upstream.mul(unit).sum(0).view(shape).to(input.dtype()) : Tensor()};
+}
+
 // torch lets `.data =` and Module.to move a tensor between the CPU and CUDA, whatever its other
 // dispatch keys, but has left PrivateUse1 off that list.
 bool can_take_data_of(const Tensor& self, const Tensor& other) {
@@ -195,11 +210,13 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("record_stream", &record_stream);
   library.impl("native_dropout", &dropout);
   library.impl("histc", &histc);
+  library.impl("_fused_rms_norm_backward", &rms_norm_backward);
   register_composites(library);
   register_boxed<change_metadata>(
       library, {"as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex",
                 "set_.source_Storage", "set_.source_Tensor", "is_set_to"});
-  register_boxed<run_kernel>(library, {"convolution", "_convolution", "convolution_backward"});
+  register_boxed<run_kernel>(
+      library, {"convolution", "_convolution", "convolution_backward", "_fused_rms_norm"});
 
   // By name, since a fallback would lose to the decompositions that some of these ops also have.
   c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();

@@ -12,6 +12,8 @@ from ranks import RankFailure, Ranks
 
 import sim
 
+pytestmark = pytest.mark.simulated
+
 
 def ones(size=4):
     return torch.ones(size, device="sim")

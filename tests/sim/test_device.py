@@ -11,6 +11,8 @@ from ranks import on_ranks
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 
+pytestmark = pytest.mark.simulated
+
 
 def on_sim(size):
     return on_ranks(size, ["c10d"], "sim")

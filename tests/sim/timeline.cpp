@@ -1,5 +1,7 @@
 #include "timeline.h"
 
+#include <c10/util/ScopeExit.h>
+
 #include <condition_variable>
 #include <mutex>
 #include <utility>
@@ -48,6 +50,12 @@ void wait_for_jobs(const JobFilter& matters) {
   }
 }
 
+void check_no_capture() {
+  if (capturing()) {
+    violation("the host queried or waited for the device while a graph was being captured.");
+  }
+}
+
 JobFilter covered_by(const Clock& clock) {
   return [&clock](const Job& job) { return clock.covers(job.launch.moment); };
 }
@@ -76,8 +84,19 @@ Launch::Launch(const char* name, StreamId stream) : name(name) {
 }
 
 StreamId& current_stream() {
+  // CUDA keeps it in a thread-local with a destructor, which exit() runs before its handlers.
+  thread_local bool destroyed = false;
+  thread_local const auto mark = c10::make_scope_exit([] { destroyed = true; });
+  if (destroyed) {
+    violation("the current stream was used after its thread's thread-locals were destroyed.");
+  }
   thread_local StreamId stream = 0;
   return stream;
+}
+
+std::atomic<bool>& capturing() {
+  static std::atomic<bool> flag = false;
+  return flag;
 }
 
 StreamId new_stream() {
@@ -111,6 +130,7 @@ void order_after(StreamId stream, const Clock& clock) {
 }
 
 void synchronize(const Clock& clock) {
+  check_no_capture();
   wait_for_jobs(covered_by(clock));
   {
     const std::lock_guard lock(timeline().mutex);
@@ -120,6 +140,7 @@ void synchronize(const Clock& clock) {
 }
 
 bool query(const Clock& clock) {
+  check_no_capture();
   if (const std::lock_guard lock(timeline().mutex); any_running(covered_by(clock))) {
     return false;
   }

@@ -2,6 +2,7 @@
 
 #include <c10/core/Stream.h>
 
+#include <atomic>
 #include <chrono>
 #include <exception>
 #include <memory>
@@ -45,6 +46,9 @@ class Clock {
   bool covers(Moment moment) const {
     return moment.stream < std::ssize(ticks_) && moment.tick <= ticks_[moment.stream];
   }
+  int64_t ticks_of(StreamId stream) const {
+    return stream < std::ssize(ticks_) ? static_cast<int64_t>(ticks_[stream]) : 0;
+  }
   void merge(const Clock& other);
   Moment advance(StreamId stream);
 
@@ -72,6 +76,8 @@ struct Job {
 using JobPtr = std::shared_ptr<Job>;
 
 StreamId& current_stream();
+// While set, every stream counts as being captured into a graph. Kernels still run.
+std::atomic<bool>& capturing();
 StreamId new_stream();
 Clock clock_of(StreamId stream);
 Clock clock_of_device();

@@ -1,22 +1,25 @@
+#include "csrc/device/cuda/nccl_options.h"
 #include "csrc/device/fast_paths.h"
-
-#if __has_include(<torch/csrc/distributed/c10d/NCCLCommon.hpp>)
-#include <torch/csrc/distributed/c10d/NCCLCommon.hpp>
-using NcclOptions = c10d::NCCLOptions;
-#else  // torch 2.15
-#include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
-using NcclOptions = c10d::ProcessGroupNCCL::Options;
-#endif
 
 namespace lazyshard {
 
-// ncclAvg scales each contribution before it adds, so float16 sums do not overflow.
-bool can_average(c10d::Backend& backend) { return backend.getBackendName().starts_with("nccl"); }
-
-void prefer_high_priority(c10d::Backend::Options& options) {
-  if (auto* nccl = dynamic_cast<NcclOptions*>(&options)) {
-    nccl->is_high_priority_stream = true;
+compat::OptionsPtr high_priority_copy(const c10d::Backend::Options& options) {
+  const auto* nccl = dynamic_cast<const NcclOptions*>(&options);
+  if (nccl == nullptr) {
+    return {};
   }
+  compat::OptionsPtr copy = compat::virtual_clone(options);
+  if (!copy) {
+    // The options embed NCCL's configuration, which grows from one release of NCCL to the next.
+    TORCH_CHECK(
+        nccl->config.size == sizeof(ncclConfig_t),
+        "lazyshard: it was compiled with the nccl.h of another NCCL release than torch was. "
+        "Install the NCCL that this torch asks for and run `python -m lazyshard.build --force`, "
+        "or use torch 2.14 or later.");
+    copy = c10::make_intrusive<NcclOptions>(*nccl);
+  }
+  static_cast<NcclOptions&>(*copy).is_high_priority_stream = true;
+  return copy;
 }
 
 }  // namespace lazyshard

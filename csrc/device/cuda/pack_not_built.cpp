@@ -1,4 +1,4 @@
-// Stands in for this folder where there is no CUDA toolkit, or torch has no CUDA.
+// Stands in for pack.cpp where there is no nvcc, or torch has no CUDA.
 
 #include "csrc/device/fast_paths.h"
 
@@ -8,9 +8,5 @@ bool try_fused_pack(std::span<const PackedGradient> /*gradients*/, const at::Ten
                     double /*scale*/) {
   return false;
 }
-
-bool can_average(c10d::Backend& /*backend*/) { return false; }
-
-void prefer_high_priority(c10d::Backend::Options& /*options*/) {}
 
 }  // namespace lazyshard

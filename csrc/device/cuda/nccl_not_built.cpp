@@ -1,0 +1,9 @@
+// Stands in for nccl.cpp where NCCL's and CUDA's headers are missing, or torch has no CUDA.
+
+#include "csrc/device/fast_paths.h"
+
+namespace lazyshard {
+
+compat::OptionsPtr high_priority_copy(const c10d::Backend::Options& /*options*/) { return {}; }
+
+}  // namespace lazyshard
