@@ -3,21 +3,27 @@
 import importlib as _importlib
 from types import ModuleType as _ModuleType
 
-from lazyshard._averaging import PeriodicModelAverager
-from lazyshard._backward import no_sync
-from lazyshard._checkpoint import load, save
-from lazyshard._early_steps import step_in_backward
-from lazyshard._inputs import to_device
-from lazyshard._model import shard, unshard
-from lazyshard._native import cmake_prefix_path, library_path
-from lazyshard._placement import ChunkShardingSpec, RemoteDevice, ShardMetadata
-from lazyshard._precision import MixedPrecision
-from lazyshard._scopes import collective, gathered
-from lazyshard._single_tensors import shard_tensor
-from lazyshard._stats import Stats, stats
-from lazyshard._summary import summary
-from lazyshard._summon import summon_full_params
-from lazyshard._tensor import ShardedTensor, full_tensor, is_sharded, local_shard
+from lazyshard import _library
+
+# `python -m lazyshard.check` imports this first, and has to run even if the library does not build.
+if not _library.is_tool_starting():
+    _library.Target()  # Refuses a torch that is missing or too old, before anything imports it.
+
+    from lazyshard._averaging import PeriodicModelAverager
+    from lazyshard._backward import no_sync
+    from lazyshard._checkpoint import load, save
+    from lazyshard._early_steps import step_in_backward
+    from lazyshard._inputs import to_device
+    from lazyshard._model import shard, unshard
+    from lazyshard._native import cmake_prefix_path, library_path
+    from lazyshard._placement import ChunkShardingSpec, RemoteDevice, ShardMetadata
+    from lazyshard._precision import MixedPrecision
+    from lazyshard._scopes import collective, gathered
+    from lazyshard._single_tensors import shard_tensor
+    from lazyshard._stats import Stats, stats
+    from lazyshard._summary import summary
+    from lazyshard._summon import summon_full_params
+    from lazyshard._tensor import ShardedTensor, full_tensor, is_sharded, local_shard
 
 __version__ = "0.1.0"
 
@@ -50,7 +56,7 @@ __all__ = [
 ]
 
 for _name in __all__:  # So that pickles hold public names.
-    if isinstance(globals()[_name], type):
+    if isinstance(globals().get(_name), type):
         globals()[_name].__module__ = __name__
 
 
