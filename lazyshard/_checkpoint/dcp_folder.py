@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.metadata import TensorProperties
 
 from lazyshard import _torch_internals
 from lazyshard._checkpoint.boxes import boxes_of
@@ -16,6 +17,23 @@ from lazyshard._checkpoint.stored import Stored, damaged, read_json
 
 FORMAT = 1
 VERSION_FILE = "lazyshard.json"
+
+
+class _Properties(TensorProperties):
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        super().__setstate__(state[:5])  # torch 2.15 added the strides, which earlier ones refuse.
+
+
+class _AnyTorch(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        return _Properties if found is TensorProperties else found
+
+
+def read_metadata(folder: Path) -> Any:
+    """As DCP does, but also what a later torch has written."""
+    with open(folder / ".metadata", "rb") as file:
+        return _AnyTorch(file).load()
 
 
 def check_complete(folder: Path, metadata: Any) -> None:
@@ -49,7 +67,7 @@ class DcpFolder:
                     f"reads format {FORMAT}. Upgrade lazyshard"
                 )
         try:
-            self.metadata = dcp.FileSystemReader(folder).read_metadata()
+            self.metadata = read_metadata(folder)
         except (pickle.UnpicklingError, EOFError, AttributeError, ValueError) as error:
             raise damaged(folder / ".metadata", error) from error
         check_complete(folder, self.metadata)
