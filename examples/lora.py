@@ -64,7 +64,10 @@ def main() -> None:
     sequences = tokens.unfold(0, args.length, args.length)
     device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     if device.type != "cpu":
-        torch.accelerator.set_device_index(int(os.environ.get("LOCAL_RANK", 0)))
+        count = torch.accelerator.device_count()
+        torch.accelerator.set_device_index(int(os.environ.get("LOCAL_RANK", 0)) % count)
+        if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > count:
+            dist.init_process_group("gloo")  # NCCL refuses ranks that share a GPU.
 
     torch.manual_seed(0)
     transposed = any(isinstance(module, transformers.Conv1D) for module in base.modules())

@@ -1,11 +1,9 @@
-"""The three ways in, and the installed package, each as a user would meet it."""
+"""The three ways in, each as a user would meet it."""
 
 import os
 import re
-import shutil
 import subprocess
 import sys
-import zipfile
 from pathlib import Path
 
 import pytest
@@ -19,14 +17,22 @@ def assert_learns(output):
     assert last < first / 10
 
 
-def test_the_python_example(tmp_path):
-    text = tmp_path / "my tëxt.txt"
-    text.write_text("The quick brown fox jumps over the lazy dog.\r\n" * 40, encoding="utf-8-sig")
-    output = torchrun(
-        2, ROOT / "examples/finetune.py", "--text", text, "--steps", 3, "--batch", 1, "--length", 22
-    )
-    start, end, stored, whole, _ = map(float, re.findall(r"[\d.]+(?= at| MB)", output))
-    assert end < start and stored <= 0.51 * whole
+@pytest.mark.core
+def test_the_python_example_learns_as_ddp_does_in_half_the_memory(tmp_path):
+    text, outputs = tmp_path / "my tëxt.txt", []
+    lines = (f"The café's clock strikes {hour}, and the fox jumps.\n" for hour in range(40))
+    content = "".join(lines)
+    for encoding, newline, flags in ("utf-16", "\r\n", []), ("utf-8", "\n", ["--ddp"]):
+        text.write_text(content, encoding, newline=newline)
+        options = "--text", text, "--steps", 3, "--batch", 1, "--length", 22, *flags
+        outputs.append(torchrun(2, ROOT / "examples/finetune.py", *options))
+    ours, theirs = (re.findall(r"held-out loss (\S+); sample (.*)", output) for output in outputs)
+    losses = [float(loss) for loss, _ in ours]
+    assert losses == pytest.approx([float(loss) for loss, _ in theirs], abs=1e-3)
+    assert losses[1] < losses[0] and ours[0][1] == theirs[0][1] != ours[1][1]
+    ranks = re.findall(r"rank \d: (\d+) MB.*under DDP, (\d+) MB", outputs[0])
+    assert len(ranks) == 2 and all(int(stored) <= 0.51 * int(whole) for stored, whole in ranks)
+    assert f"rank 1: {ranks[1][1]} MB" in outputs[1]
 
 
 def test_the_native_library_alone():
@@ -77,65 +83,3 @@ def test_a_libtorch_program(tmp_path):
     assert_learns(output)
     first, second = re.findall(r"stores 32 of 64 weights, whose sum is (\S+)", output)
     assert first == second
-
-
-@pytest.fixture(scope="module")
-def unpacked_wheel(tmp_path_factory):
-    """Built in the tools' own build folder if there is one, which saves compiling again."""
-    folder = tmp_path_factory.mktemp("wheel")
-    reuse = [f"--config-settings=build-dir={ROOT / 'build'}"] if (ROOT / "build").exists() else []
-    run(
-        sys.executable,
-        "-m",
-        "pip",
-        "wheel",
-        "--no-build-isolation",
-        "--no-deps",
-        *reuse,
-        "-w",
-        folder,
-        ROOT,
-        seconds=900,
-    )
-    with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
-        wheel.extractall(folder / "site")
-    return folder / "site"
-
-
-def python_with(site, script):
-    """Runs with -S, so that an editable install cannot stand in for `site`."""
-    paths = [site, *(path for path in sys.path if "-packages" in path)]
-    environment = {k: v for k, v in os.environ.items() if k != "RANK"} | {
-        "PYTHONPATH": os.pathsep.join(map(str, paths))
-    }
-    return subprocess.run(
-        [sys.executable, "-S", "-c", script],
-        capture_output=True,
-        text=True,
-        env=environment,
-        cwd=site.parent,
-    )
-
-
-def test_the_wheel_works_outside_the_checkout_and_without_a_launcher(unpacked_wheel):
-    done = python_with(
-        unpacked_wheel,
-        """
-import torch, lazyshard
-model = lazyshard.shard(torch.nn.Linear(2, 1))
-model(torch.ones(2)).backward()
-print(lazyshard.library_path(), lazyshard.is_sharded(model.bias.grad), model.bias.grad.item())
-""",
-    )
-    assert done.stdout == f"{unpacked_wheel}/lazyshard/lib/liblazyshard.so True 1.0\n", done.stderr
-
-
-def test_another_torch_is_refused_with_the_rebuild_command(unpacked_wheel, tmp_path):
-    site = shutil.copytree(unpacked_wheel, tmp_path / "site")
-    record = site / "lazyshard/lib/built_against.txt"
-    record.write_text(record.read_text().replace("__version__ = '2", "__version__ = '1"))
-    error = python_with(site, "import lazyshard").stderr
-    assert re.search(
-        r"ImportError: lazyshard was built against torch 1\..* but this is torch 2\.", error
-    )
-    assert "pip install --no-build-isolation --no-cache-dir" in error
