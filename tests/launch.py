@@ -38,13 +38,19 @@ def torchrun(size, *arguments, **options):
     return run(sys.executable, *launcher, "--nproc-per-node", size, *arguments, **options)
 
 
-def start_ranks(size, source):
+def start_ranks(size, source, device="cpu"):
     """Runs a script on ranks that no launcher would kill. Returns each one's status and output."""
     with tempfile.TemporaryDirectory() as folder:
         prologue = f"""
-import os, time, torch, torch.distributed as dist, lazyshard
+import os, sys, time, torch, torch.distributed as dist, lazyshard
+from lazyshard.check import _devices
+if {device!r} == "sim":
+    sys.path.append({str(ROOT / "tests")!r})
+    __import__("sim").install()
 rank = int(os.environ["RANK"])
-dist.init_process_group("gloo", init_method="file://{folder}/store", rank=rank, world_size={size})
+backend, device = _devices.claim(torch.device({device!r}), rank, {size}), _devices.current()
+store = "file://{folder}/store"
+dist.init_process_group(backend, init_method=store, rank=rank, world_size={size})
 """
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         processes = [

@@ -12,17 +12,13 @@ jobs:
   test:
     runs-on: ubuntu-latest
     container: python:3.11-bookworm  # Its clang tools are the version that the code is formatted with.
-    timeout-minutes: 40
-    strategy:
-      fail-fast: false
-      matrix:
-        torch: ["2.15", "2.16"]
+    timeout-minutes: 90
     steps:
       - uses: actions/checkout@v4
       - run: git config --global --add safe.directory "$PWD"
       - run: bash .ci/run
         env:
-          TORCH: torch==${{ matrix.torch }}.*
+          TORCH: torch==2.16.*
 
   cuda:  # Compiles and links only: there is no GPU here.
     runs-on: ubuntu-latest

@@ -5,7 +5,6 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
-from benchmarks.gpt import GPT, loss_of
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -14,6 +13,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from torch.utils.flop_counter import FlopCounterMode
 
 import lazyshard
+from lazyshard.check._gpt import GPT, loss_of
 
 WORLD, VOCAB, CONTEXT = 2, 101, 8
 PHASES = "forward", "backward", "clipping", "optimizer"

@@ -53,5 +53,7 @@ def test_places_trains_and_saves_through_the_host():
 
 @on_ranks(2, transports=["c10d"], device="sim")
 def test_refuses_a_model_that_is_sharded_on_another_device():
-    with pytest.raises(ValueError, match="sharded on cpu, and the trainer runs on sim"):
+    with pytest.raises(
+        ValueError, match=f"sharded on cpu, and the trainer runs on {rank_device().type}"
+    ):
         _trainers.ensure_sharded(lazyshard.shard(build()), rank_device(), {})

@@ -154,15 +154,15 @@ def test_to_device_keeps_containers():
     )
     inputs = collections.defaultdict(list, a=Pair(x, [x, "text", {x}]), b=Sample(x, (packed, None)))
     inputs["c"] = collections.OrderedDict(d=collections.UserDict(e=x), f=[1, 2])
-    moved = lazyshard.to_device(inputs, "sim")
-    a, b, c = moved.values()
+    moved = lazyshard.to_device(inputs, rank_device().type)
+    (a, b, c), kind = moved.values(), rank_device().type
     assert [type(item) for item in (moved, a, a.right[2], b, b.rest, c, c["d"])] == [
         type(item)
         for item in (inputs, inputs["a"], set(), inputs["b"], (), inputs["c"], inputs["c"]["d"])
     ]
     assert a.left.device == rank_device() and a.left is a.right[0] is b.x is c["d"]["e"]
     assert c["f"] is inputs["c"]["f"] and inputs["b"].x is x and inputs["c"]["d"]["e"] is x
-    assert [t.device.type for t in b.rest[0]] == ["sim", "cpu", "sim", "sim"]
+    assert [t.device.type for t in b.rest[0]] == [kind, "cpu", kind, kind]
     (a.left * 3).sum().backward()
     assert x.grad.tolist() == [3, 3] and lazyshard.to_device(a, "cpu").left.is_cpu
 
@@ -179,10 +179,10 @@ def test_device_moves_the_model_and_its_inputs_on_a_side_stream():
     model = copy.deepcopy(plain)
     placed(model[2])
     with pytest.raises(
-        ValueError, match="'0.weight' is on cpu but '2.weight' is on sim:0.*device="
+        ValueError, match=f"'0.weight' is on cpu but '2.weight' is on {rank_device()}.*device="
     ):
         lazyshard.shard(model)
-    lazyshard.shard(model, device="sim")
+    lazyshard.shard(model, device=rank_device().type)
     assert {t.device for t in model.state_dict().values()} == {rank_device()}
     with Streams() as mode:
         output = model(PROBE)
@@ -192,7 +192,8 @@ def test_device_moves_the_model_and_its_inputs_on_a_side_stream():
     } != {stream}
     assert_close(output.cpu(), plain(PROBE))
     assert (
-        lazyshard.shard(nn.Identity(), device="sim")(input=Sample(PROBE)).x.device == rank_device()
+        lazyshard.shard(nn.Identity(), device=rank_device().type)(input=Sample(PROBE)).x.device
+        == rank_device()
     )
     assert lazyshard.shard(Net(), device="cpu")(placed(PROBE)).is_cpu
 

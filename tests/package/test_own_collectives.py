@@ -98,6 +98,8 @@ def test_a_rank_that_has_finished_does_not_leave_the_others_in_a_barrier():
         2,
         """
 model = lazyshard.shard(torch.nn.Linear(5, 5))
+import ctypes  # Some releases of torch would close the group with Python, which ends the barrier.
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(dist.group.WORLD))
 if rank == 1:
     dist.barrier()
 """,

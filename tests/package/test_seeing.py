@@ -5,10 +5,10 @@ import time
 
 import torch
 import torch.distributed as dist
-from benchmarks.gpt import GPT
 from ranks import on_ranks
 
 import lazyshard
+from lazyshard.check._gpt import GPT
 
 IDS = torch.zeros(1, 8, dtype=torch.long)
 

@@ -5,12 +5,12 @@ import time
 
 import torch
 import torch.distributed as dist
-from benchmarks.gpt import GPT, loss_of
 from ranks import TRANSPORTS, on_ranks
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import lazyshard
+from lazyshard.check._gpt import GPT, loss_of
 
 
 def build(**options):

@@ -1,0 +1,3 @@
+from lazyshard.check import _job
+
+_job.preload()

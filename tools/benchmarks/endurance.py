@@ -11,18 +11,17 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from benchmarks import memory
-from benchmarks.gpt import GPT, loss_of
-from benchmarks.job import Job
+import lazyshard
 from benchmarks.workloads import WORKLOADS
+from lazyshard.check import _memory as memory
+from lazyshard.check._gpt import GPT, loss_of
+from lazyshard.check._job import Job
 
 PRETRAINED = "openai-community/gpt2"
 
 
 def long_run(transport: str, steps: int) -> Iterator[list[tuple[float, int, int]]]:
     """MB, threads and descriptors at each tenth of the run. It clips, and evaluates on one rank."""
-    import lazyshard
-
     model = lazyshard.shard(GPT(2, 32, 64, 8), transport=transport)
     optimizer, samples = torch.optim.AdamW(model.parameters(), fused=True), []
     for step in range(1, steps + 1):
@@ -44,8 +43,6 @@ def long_run(transport: str, steps: int) -> Iterator[list[tuple[float, int, int]
 
 
 def training(transport: str, in_backward: bool) -> Iterator[None]:
-    import lazyshard
-
     workload = WORKLOADS["comm-heavy"]
     memory.free_at_once()
     yield
@@ -68,7 +65,6 @@ def training(transport: str, in_backward: bool) -> Iterator[None]:
 def loading(transport: str, folder: str) -> Iterator[float | None]:
     import transformers
 
-    import lazyshard
     import lazyshard._checkpoint.loading  # The baseline includes the imports.
 
     with torch.device("meta"):

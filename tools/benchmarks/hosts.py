@@ -24,7 +24,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from benchmarks.job import Job
+import lazyshard
+from lazyshard.check._job import Job
 
 LAYERS, WIDTH = 12, 128
 
@@ -75,8 +76,6 @@ def enter_host(prefix: str, rank: int) -> None:
 
 
 def train(sharded: bool) -> Iterator[tuple[list[float], float, float]]:
-    import lazyshard
-
     torch.manual_seed(0)
     model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(LAYERS)))
     pause = 0.0
@@ -113,8 +112,6 @@ def train(sharded: bool) -> Iterator[tuple[list[float], float, float]]:
 
 
 def train_until_cut() -> Iterator[str]:
-    import lazyshard
-
     model = lazyshard.shard(nn.Linear(8, 8), transport="c10d", timeout=timedelta(seconds=3))
     yield ""
     start = time.monotonic()

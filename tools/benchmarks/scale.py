@@ -9,18 +9,18 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from benchmarks import memory
-from benchmarks.gpt import GPT
-from benchmarks.job import Job
-from benchmarks.workloads import WORKLOADS
+import lazyshard
+from benchmarks.systems import SYSTEMS
+from benchmarks.workloads import WORKLOADS, floor_mb
+from lazyshard.check._gpt import GPT
+from lazyshard.check._job import Job
+from lazyshard.check._race import Race
 
 COUNTS = "gathers", "received_bytes", "reductions", "requests", "control_messages"
 
 
 def host_times(transport: str | None, tensors: int) -> Iterator[tuple[float, float]]:
     """Tiny layers, so that the time is bookkeeping. With no transport, nothing is sharded."""
-    import lazyshard
-
     while True:
         model = nn.Sequential(*(nn.Linear(16, 16) for _ in range(tensors // 2)))
         if transport:  # This pays for what a process does once, and for dropping the last model.
@@ -43,8 +43,6 @@ def host_times(transport: str | None, tensors: int) -> Iterator[tuple[float, flo
 
 def steady_traffic() -> Iterator[dict[str, int]]:
     """The least that a step with clipping counts. More means that a rank stalled and nudged."""
-    import lazyshard
-
     model = lazyshard.shard(GPT(8, 64, 64, 8), transport="c10d")
     optimizer, totals = torch.optim.AdamW(model.parameters()), []
     for _ in range(20):
@@ -84,10 +82,9 @@ def main() -> None:
         + "   peak MB a rank"
     )
     for world in 2, 4, 8:
-        peaks = [
-            memory.floor_mb(workload, world),
-            *(memory.peak_mb(system, workload, world) for system in systems),
-        ]
+        race = Race({name: SYSTEMS[name] for name in systems}, workload, world)
+        race.measure_memory()
+        peaks = [floor_mb(workload, world), *(result.peak_mb for result in race.results.values())]
         print(f"{world:<10}" + "".join(f"{peak:16.0f}" for peak in peaks), flush=True)
 
 

@@ -1,65 +1,52 @@
-"""Each system's standard recipe, as a training step."""
+"""The systems that are raced: those of `lazyshard.check`, and some more."""
 
-import importlib
 import os
-from collections.abc import Callable
-from typing import Any
+from functools import partial
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
-from benchmarks.workloads import Workload
-
-# `local` is one rank's compute with no communication. `zero3` needs DeepSpeed installed.
-SYSTEMS = ["local", "ddp", "fsdp1", "fsdp2", "zero3", "lazyshard", "lazyshard-c10d"]
-LEARNING_RATE = 1e-4
-
-
-def import_system(system: str) -> Any:
-    package = {"fsdp": "torch.distributed.fsdp", "zero": "deepspeed", "lazy": "lazyshard"}
-    return importlib.import_module(package.get(system[:4], "torch"))
+import lazyshard
+from lazyshard.check import _devices, _systems
+from lazyshard.check._systems import LEARNING_RATE, Step, System
+from lazyshard.check._workload import Workload
 
 
-def _wrap(system: str, model: nn.Module, block: str) -> nn.Module:
-    package = import_system(system)
-    blocks = [module for module in model.modules() if type(module).__name__ == block]
-    wrapped: nn.Module = model
-    if system == "ddp":
-        wrapped = nn.parallel.DistributedDataParallel(
-            model, gradient_as_bucket_view=True, find_unused_parameters=block == "Experts"
-        )
-    elif system == "fsdp1":
-        policy = package.wrap.ModuleWrapPolicy({type(blocks[0])})
-        wrapped = package.FullyShardedDataParallel(
-            model, auto_wrap_policy=policy, device_id=torch.device("cpu")
-        )
-    elif system == "fsdp2":
-        mesh = dist.init_device_mesh("cpu", (dist.get_world_size(),))
-        for module in (*blocks, model):
-            package.fully_shard(module, mesh=mesh)
-    elif system.startswith("lazyshard"):
-        package.shard(model, transport="c10d" if system.endswith("c10d") else "auto")
-    return wrapped
+def _local(model: nn.Module, _: Workload) -> nn.Module:
+    """One rank's compute, with no communication."""
+    return model
 
 
-def _zero3_step(
-    model: nn.Module, loss_of: Callable[[nn.Module], torch.Tensor], train: bool
-) -> Callable[[], float]:
-    os.environ.update(
-        RANK=str(dist.get_rank()),
-        LOCAL_RANK=str(dist.get_rank()),
-        WORLD_SIZE=str(dist.get_world_size()),
+def _fsdp1(model: nn.Module, workload: Workload) -> nn.Module:
+    from torch.distributed import fsdp
+
+    policy = fsdp.wrap.ModuleWrapPolicy({type(_systems.blocks_of(model, workload)[0])})
+    return fsdp.FullyShardedDataParallel(
+        model, auto_wrap_policy=policy, device_id=_devices.current()
     )
+
+
+def _over_c10d(model: nn.Module, _: Workload) -> nn.Module:
+    return lazyshard.shard(model, transport="c10d")
+
+
+def _zero3_step(workload: Workload) -> Step:
+    import deepspeed
+
+    os.environ.update(RANK=str(dist.get_rank()), WORLD_SIZE=str(dist.get_world_size()))
+    os.environ.setdefault("LOCAL_RANK", str(dist.get_rank()))
     config = {
         "train_micro_batch_size_per_gpu": 1,
         "zero_optimization": {"stage": 3},
         "gradient_clipping": 0.0,
     }
+    model, train = workload.model().to(_devices.current()), workload.train
+    loss_of = workload.loss_function(dist.get_rank())
     optimizer = (
         torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE, fused=True) if train else None
     )
-    engine = import_system("zero3").initialize(model=model, optimizer=optimizer, config=config)[0]
+    engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
 
     def step() -> float:
         with torch.set_grad_enabled(train):
@@ -72,23 +59,10 @@ def _zero3_step(
     return step
 
 
-def make_step(system: str, workload: Workload) -> Callable[[], float]:
-    """Every system uses fused AdamW, the fastest on the CPU."""
-    loss_of = workload.loss_function(dist.get_rank())
-    if system == "zero3":
-        return _zero3_step(workload.model(), loss_of, workload.train)
-    model = _wrap(system, workload.model(), workload.block)
-    if not workload.train:
-        return torch.no_grad()(lambda: loss_of(model).item())
-    parameters = list(model.parameters())
-    optimizer = torch.optim.AdamW(parameters, lr=LEARNING_RATE, fused=True)
-
-    def step() -> float:
-        loss = loss_of(model)
-        loss.backward()
-        optimizer.step()
-        for parameter in parameters:
-            parameter.grad = None
-        return loss.item()
-
-    return step
+SYSTEMS = {
+    "local": System(partial(_systems.make_step, _local)),
+    "fsdp1": System(partial(_systems.make_step, _fsdp1), "torch.distributed.fsdp"),
+    "zero3": System(_zero3_step, "deepspeed"),  # It needs DeepSpeed installed.
+    **_systems.SYSTEMS,
+    "lazyshard-c10d": System(partial(_systems.make_step, _over_c10d), "lazyshard"),
+}

@@ -1,56 +1,13 @@
-"""The models and batches that are raced. Weights are random: only time and memory count."""
+"""The models and batches that are raced, and the least memory that each could take."""
 
-import dataclasses
-from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from benchmarks.gpt import GPT, loss_of
-
-
-@dataclasses.dataclass(frozen=True)
-class Workload:
-    build: Callable[[], nn.Module]
-    block: str  # The class that FSDP wraps.
-    shape: tuple[int, ...]  # Of one rank's batch.
-    classes: int
-    warmup: int = 1
-    rounds: int = 3
-    steps: int = 1  # In each round.
-    train: bool = True
-
-    def model(self) -> nn.Module:
-        torch.manual_seed(0)
-        return self.build().train(self.train)
-
-    def loss_function(self, seed: int) -> Callable[[nn.Module], Tensor]:
-        generator = torch.Generator().manual_seed(seed)
-        if len(self.shape) == 2:
-            ids = torch.randint(
-                self.classes, (self.shape[0], self.shape[1] + 1), generator=generator
-            )
-            inputs, targets = ids[:, :-1], ids[:, 1:]
-        else:
-            inputs = torch.randn(self.shape, generator=generator)
-            targets = torch.randint(self.classes, self.shape[:1], generator=generator)
-
-        def loss(model: nn.Module) -> Tensor:
-            output = model(inputs)
-            logits = getattr(output, "logits", output)
-            return loss_of(logits, targets) if logits.ndim == 3 else loss_of(logits[None], targets)
-
-        return loss
-
-
-def small_gpt(
-    layers: int, width: int, vocab: int, batch: int, context: int, **timing: int
-) -> Workload:
-    workload = Workload(
-        partial(GPT, layers, width, vocab, context), "Block", (batch, context), vocab
-    )
-    return dataclasses.replace(workload, **timing)  # type: ignore[arg-type]
+from lazyshard.check._gpt import GPT
+from lazyshard.check._memory import MB
+from lazyshard.check._workload import Workload, small_gpt
 
 
 def from_transformers(model: str, config: str, **settings: object) -> nn.Module:
@@ -115,3 +72,21 @@ REAL = {
     "experts": Workload(mixture, "Experts", (1, 128), 2048),
 }
 WORKLOADS = SYNTHETIC | REAL
+
+
+def floor_mb(workload: Workload, world: int) -> float:
+    """Sharded weights, gradients and Adam moments, and what autograd saves for backward."""
+    model, saved = workload.model(), {}
+
+    def note(tensor: torch.Tensor) -> None:
+        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+
+    with (
+        torch.set_grad_enabled(workload.train),
+        torch.autograd.graph.saved_tensors_hooks(note, lambda _: torch.empty(0)),
+    ):
+        workload.loss_function(0)(model)
+    for parameter in model.parameters():
+        saved.pop(parameter.untyped_storage().data_ptr(), None)
+    state = (4 if workload.train else 1) * sum(p.nbytes for p in model.parameters()) / world
+    return (state + sum(storage.nbytes() for storage in saved.values())) / MB

@@ -1,4 +1,4 @@
-"""The small GPT that the benchmarks and the tests of dispatch modes run."""
+"""The small GPT that the check, the benchmarks and some tests run."""
 
 from collections.abc import Callable
 
@@ -34,7 +34,7 @@ class GPT(nn.Module):
         self.call_block: Callable[..., Tensor] | None = None
 
     def forward(self, ids: Tensor) -> Tensor:
-        x = self.tokens(ids) + self.positions(torch.arange(ids.shape[1]))
+        x = self.tokens(ids) + self.positions(torch.arange(ids.shape[1], device=ids.device))
         for block in self.blocks:
             x = self.call_block(block, x) if self.call_block else block(x)
         return self.head(self.norm(x))

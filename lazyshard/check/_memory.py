@@ -1,19 +1,13 @@
-"""Peak memory of a job's hungriest rank.
+"""Peak host memory of a job's hungriest rank.
 
 It is measured in a run of its own, in which malloc returns freed blocks at once. A rank is charged
 its anonymous memory and an equal share of the job's shared memory (PSS), sampled each millisecond.
 """
 
 import ctypes
-import gc
 import statistics
-from collections.abc import Iterator
 
-import torch
-
-from benchmarks.job import Job
-from benchmarks.systems import import_system, make_step
-from benchmarks.workloads import Workload
+from lazyshard.check._job import Job
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 MB = 2**20
@@ -24,22 +18,6 @@ def free_at_once() -> None:
     libc.mallopt(M_MMAP_THRESHOLD, 16384)
     libc.mallopt(M_TRIM_THRESHOLD, 0)
     libc.malloc_trim(0)
-
-
-def _stages(system: str, workload: Workload) -> Iterator[None]:
-    free_at_once()
-    import_system(system)  # The baseline includes the imports, the model's too.
-    with torch.device("meta"):
-        workload.model()
-    free_at_once()
-    yield
-    step = make_step(system, workload)
-    gc.collect()
-    free_at_once()
-    yield
-    step()
-    step()  # The first with optimizer state in place.
-    yield
 
 
 class _Meter:
@@ -65,35 +43,12 @@ class _Meter:
         return [own + self.shared + self.with_files * file for own, file in zip(private, files)]
 
 
-def peak_of(job: Job, with_files: bool = False) -> float:
+def peak_of(job: Job, with_files: bool = False, timeout: float = 600) -> float:
     """The job yields at its baseline, once it is set up, and after what is to be measured."""
-    job.advance()
+    job.advance(timeout)
     meter = _Meter(job, with_files)
     baseline = meter.usage()
     samples: list[list[float]] = []
-    job.advance()
-    job.advance(while_waiting=lambda: samples.append(meter.usage()))
+    job.advance(timeout)
+    job.advance(timeout, while_waiting=lambda: samples.append(meter.usage()))
     return max(now - base for sample in samples for now, base in zip(sample, baseline)) / MB
-
-
-def peak_mb(system: str, workload: Workload, world: int) -> float:
-    with Job(world, _stages, system, workload) as job:
-        return peak_of(job)
-
-
-def floor_mb(workload: Workload, world: int) -> float:
-    """Sharded weights, gradients and Adam moments, and what autograd saves for backward."""
-    model, saved = workload.model(), {}
-
-    def note(tensor: torch.Tensor) -> None:
-        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
-
-    with (
-        torch.set_grad_enabled(workload.train),
-        torch.autograd.graph.saved_tensors_hooks(note, lambda _: torch.empty(0)),
-    ):
-        workload.loss_function(0)(model)
-    for parameter in model.parameters():
-        saved.pop(parameter.untyped_storage().data_ptr(), None)
-    state = (4 if workload.train else 1) * sum(p.nbytes for p in model.parameters()) / world
-    return (state + sum(storage.nbytes() for storage in saved.values())) / MB
