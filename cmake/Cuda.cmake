@@ -117,7 +117,7 @@ set(kernel "${PROJECT_BINARY_DIR}/pack_kernel.o")
 add_custom_command(
   OUTPUT "${kernel}"
   COMMAND "${CUDAToolkit_NVCC_EXECUTABLE}" ${nvcc_flags} -ccbin "${host_compiler}"
-          -I "${PROJECT_SOURCE_DIR}" -isystem "${TORCH_ROOT}/include"
+          -I "${PROJECT_SOURCE_DIR}" -isystem "${TORCH_INCLUDE_DIR}"
           -c "${cuda_folder}/pack_kernel.cu" -o "${kernel}"
   DEPENDS "${cuda_folder}/pack_kernel.cu" "${cuda_folder}/pack_kernel.h"
           "${PROJECT_SOURCE_DIR}/csrc/device/packing.h"

@@ -20,10 +20,20 @@ if(NOT TORCH_ROOT)
   endif()
 endif()
 
+# conda's torch keeps its libraries and headers in the environment's own lib/ and include/.
+set(TORCH_INCLUDE_DIR "${TORCH_ROOT}/include")
+if(NOT EXISTS "${TORCH_INCLUDE_DIR}/ATen")
+  get_filename_component(torch_library "${TORCH_ROOT}/lib/libtorch_cpu.so" REALPATH)
+  get_filename_component(TORCH_INCLUDE_DIR "${torch_library}/../../include" ABSOLUTE)
+endif()
+if(NOT EXISTS "${TORCH_INCLUDE_DIR}/ATen")
+  message(FATAL_ERROR "The torch in ${TORCH_ROOT} has no C++ headers. Install one that has.")
+endif()
+
 find_package(Threads REQUIRED)
 add_library(lazyshard::torch INTERFACE IMPORTED)
 target_include_directories(lazyshard::torch INTERFACE
-  "${TORCH_ROOT}/include" "${TORCH_ROOT}/include/torch/csrc/api/include")
+  "${TORCH_INCLUDE_DIR}" "${TORCH_INCLUDE_DIR}/torch/csrc/api/include")
 target_link_libraries(lazyshard::torch INTERFACE
   "${TORCH_ROOT}/lib/libtorch_cpu.so" "${TORCH_ROOT}/lib/libc10.so" Threads::Threads)
 target_compile_features(lazyshard::torch INTERFACE cxx_std_20)
