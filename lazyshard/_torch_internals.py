@@ -19,6 +19,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 no_torch_function = torch._C._disabled_torch_function_impl
 PARAMETER_MARK = "_is_param"  # Makes a tensor subclass pass for an nn.Parameter.
+SLOW_IMPORTS = "torch._dynamo", "torch.distributed.fsdp"  # Every optimizer makes the first.
 
 
 class Unobserved:

@@ -80,12 +80,14 @@ def test_memory_is_counted_and_reused():
 @on_sim(2)
 def test_collectives_move_data():
     rank = dist.get_rank()
+    all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+    reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
     for dtype in torch.uint8, torch.half, torch.bfloat16, torch.float:
         whole = torch.full((4,), 2 + 2 * rank, dtype=dtype, device="sim")
         part = whole.new_empty(2)
-        dist.all_gather_single(whole, whole.chunk(2)[rank])
+        all_gather(whole, whole.chunk(2)[rank])
         assert whole.tolist() == [2, 2, 4, 4]
-        dist.reduce_scatter_single(part, whole + 2 * rank, dist.ReduceOp.AVG)
+        reduce_scatter(part, whole + 2 * rank, dist.ReduceOp.AVG)
         assert part.tolist() == [3 + 2 * rank] * 2
         dist.all_reduce(part, dist.ReduceOp.MAX)
         assert part.tolist() == [5, 5]
