@@ -21,11 +21,12 @@ if(NOT TORCH_ROOT)
 endif()
 
 # conda's torch keeps its libraries and headers in the environment's own lib/ and include/.
-set(TORCH_INCLUDE_DIR "${TORCH_ROOT}/include")
-if(NOT EXISTS "${TORCH_INCLUDE_DIR}/ATen")
+set(torch_prefix "${TORCH_ROOT}")
+if(NOT EXISTS "${torch_prefix}/include/ATen")
   get_filename_component(torch_library "${TORCH_ROOT}/lib/libtorch_cpu.so" REALPATH)
-  get_filename_component(TORCH_INCLUDE_DIR "${torch_library}/../../include" ABSOLUTE)
+  get_filename_component(torch_prefix "${torch_library}/../.." ABSOLUTE)
 endif()
+set(TORCH_INCLUDE_DIR "${torch_prefix}/include")
 if(NOT EXISTS "${TORCH_INCLUDE_DIR}/ATen")
   message(FATAL_ERROR "The torch in ${TORCH_ROOT} has no C++ headers. Install one that has.")
 endif()
@@ -35,6 +36,6 @@ add_library(lazyshard::torch INTERFACE IMPORTED)
 target_include_directories(lazyshard::torch INTERFACE
   "${TORCH_INCLUDE_DIR}" "${TORCH_INCLUDE_DIR}/torch/csrc/api/include")
 target_link_libraries(lazyshard::torch INTERFACE
-  "${TORCH_ROOT}/lib/libtorch_cpu.so" "${TORCH_ROOT}/lib/libc10.so" Threads::Threads)
+  "${torch_prefix}/lib/libtorch_cpu.so" "${torch_prefix}/lib/libc10.so" Threads::Threads)
 target_compile_features(lazyshard::torch INTERFACE cxx_std_20)
 target_compile_definitions(lazyshard::torch INTERFACE USE_DISTRIBUTED)
