@@ -62,12 +62,13 @@ def test_a_thread_that_waits_for_data_does_not_hold_up_another():
 
 @on_ranks(2, ["c10d"])
 def test_a_stale_pointer_reads_poison():
-    weight = lazyshard.shard(nn.Linear(4, 4)).weight.detach()
-    blocks = [torch.empty(16) for _ in range(64)]  # So that the heap does not shrink past it.
+    weight = lazyshard.shard(nn.Linear(64, 64)).weight.detach()
     with lazyshard.gathered(weight):
+        blocks = [torch.empty(4096) for _ in range(64)]  # So that the heap does not shrink past it.
         stale = torch.from_dlpack(weight)
         assert stale.isfinite().all()
-    assert stale[2:].view(torch.int32).eq(-1).all() and blocks
+    # The allocator reuses a freed block from its start.
+    assert stale[-4:-1].view(torch.int32).eq(-1).all() and blocks
 
 
 @on_ranks(3)

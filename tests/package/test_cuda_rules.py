@@ -78,6 +78,7 @@ def test_a_graph_capture_is_refused_and_training_goes_on():
     model, weight = twins.sharded, twins.sharded.head.weight
     train(twins.env, model)
     loss, optimizer = model(x).sum(), torch.optim.SGD(model.parameters())
+    dist.barrier()
     for action, subject in [
         (lambda: model.head(torch.ones(16, device=x.device)), "'head.bias'"),  # In the window.
         (lambda: model(x), "'stem.bias'"),
@@ -90,8 +91,12 @@ def test_a_graph_capture_is_refused_and_training_goes_on():
         message = f"rank {dist.get_rank()} is capturing a graph.*{subject}.*outside the capture"
         with capturing(), pytest.raises(RuntimeError, match=message):
             action()
-    with lazyshard.gathered(weight), capturing(), pytest.raises(RuntimeError, match="capturing"):
-        weight * 2
+    dist.barrier()  # To answer a read, a rank waits for its device, which a capture forbids.
+    with lazyshard.gathered(weight):
+        dist.barrier()
+        with capturing(), pytest.raises(RuntimeError, match="capturing"):
+            weight * 2
+    dist.barrier()
     train(twins.env, model)
     with twins.averaging():
         train(twins.env, twins.plain), train(twins.env, twins.plain)
