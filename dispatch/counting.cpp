@@ -2,6 +2,7 @@
 
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
+#include "csrc/runtime/sections.h"
 #include "csrc/transport/collective_order.h"
 #include "dispatch/call.h"
 
@@ -17,9 +18,14 @@ class CountingKernel final : public c10::OperatorKernel {
     const auto arguments = torch::jit::last(*stack, rule_.schema->arguments().size());
     const auto group = arguments[group_].toCustomClass<c10d::ProcessGroup>();
     const bool blocks = !arguments[async_].toBool();
+    const bool is_real =
+        !keys.has_backend(c10::BackendComponent::MetaBit) && !group->getDeviceTypes().empty();
+    if (is_real) {
+      before_collective(*group, rule_.name);
+    }
     op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kCountingKey),
                        stack);
-    if (!keys.has_backend(c10::BackendComponent::MetaBit) && !group->getDeviceTypes().empty()) {
+    if (is_real) {
       CollectiveOrder::note(group->getGroupName(), rule_.name, blocks, work_in(stack->back()));
     }
   }

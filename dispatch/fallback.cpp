@@ -28,7 +28,8 @@ Census take_census(const Call& call) {
     census.casts = census.casts || CastStorage::of(tensor) != nullptr;
     if (const ShardedStorage* storage = ShardedStorage::of(tensor)) {
       ++census.sharded;
-      census.unfilled = census.unfilled || storage->shard().unfilled;
+      census.unfilled =
+          census.unfilled || storage->shard().unfilled || storage->shard().follows_origin;
       census.in_scope = census.in_scope || Team::of(*storage).in_scope();
       census.writes = census.writes || call.writes(spec);
       census.writes_whole_tensor =

@@ -5,6 +5,7 @@
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
 #include "csrc/device/no_dispatch_guard.h"
+#include "csrc/runtime/tensors.h"
 #include "csrc/tensor/geometry.h"
 
 namespace lazyshard {
@@ -18,10 +19,11 @@ class Copies {
     if (added) {
       const Shard& shard = storage.shard();
       const NoDispatchGuard hidden;
-      entries_.push_back({&storage, needs_values
-                                        ? Team::of(storage).copy_of(storage.shard())
-                                        : allocate_elements(shard.layout.numel(), shard.dtype,
-                                                            shard.device, false)});
+      entries_.push_back(
+          {&storage,
+           needs_values ? Team::of(storage).copy_of(storage.shard())
+                        : allocate_elements(shard.layout.numel(), shard.dtype, shard.device, false),
+           {shard.counters, shard.whole_bytes()}});
     }
     entries_[place->second].written |= written;
   }
@@ -58,10 +60,15 @@ class Copies {
     }
     for (const Entry& entry : entries_) {
       if (entry.written) {
+        const NoDispatchGuard hidden;
         Team& team = Team::of(*entry.storage);
         const Shard& shard = entry.storage->shard();
-        team.write({&entry.storage, 1}, rule.name,
-                   [&] { shard.now.data.copy_(part_of(entry.whole, shard.layout, team.rank())); });
+        // The ranks' parts of random fills are as random together, under any seeds.
+        Operands operands;
+        const at::Tensor part = shard.starting && rule.ignores_input
+                                    ? part_of(entry.whole, shard.layout, team.rank())
+                                    : own_part(*entry.storage, entry.whole, shard.layout, operands);
+        team.write({&entry.storage, 1}, rule.name, operands, [&] { shard.now.data.copy_(part); });
       }
     }
   }
@@ -70,6 +77,7 @@ class Copies {
   struct Entry {
     ShardedStorage* storage;
     at::Tensor whole;
+    GatheredBytes counted;
     bool written = false;
   };
 

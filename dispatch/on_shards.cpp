@@ -7,6 +7,7 @@
 #include "csrc/runtime/tensors.h"
 #include "csrc/tensor/geometry.h"
 #include "csrc/transport/agreement.h"
+#include "dispatch/operands.h"
 
 namespace lazyshard {
 namespace {
@@ -22,25 +23,26 @@ const at::Tensor* item_of(const c10::IValue& value, size_t item) {
 }
 
 // What an operand that does not line up with the anchor contributes to this rank's elements.
-at::Tensor sliced_to(const at::Tensor& operand, const at::Tensor& anchor) {
+at::Tensor sliced_to(const at::Tensor& operand, const at::Tensor& anchor, Operands& operands,
+                     size_t item) {
   at::Tensor plain = ShardedStorage::of(operand) != nullptr ? plain_copy(operand) : operand;
   if (plain.dim() == 0) {
+    operands.add(item, plain);
     return plain;
   }
   const ShardedStorage& storage = *ShardedStorage::of(anchor);
-  return part_of(flatten_like(plain, anchor), storage.shard().layout, Team::of(storage).rank());
+  return own_part(storage, flatten_like(plain, anchor), storage.shard().layout, operands, item);
 }
 
-// Replaces each elementwise operand with `replace(operand, anchor)`.
+// Replaces each elementwise operand with `replace(operand, its item)`.
 template <typename Replace>
-void map_elementwise(const Rule& rule, Stack& stack, std::span<const at::Tensor> anchors,
-                     Replace replace) {
+void map_elementwise(const Rule& rule, Stack& stack, Replace replace) {
   for (const TensorArgument& spec : rule.tensors) {
     if (spec.elementwise) {
       size_t item = 0;
       stack[spec.index] = map_tensors(stack[spec.index], [&](const at::Tensor& tensor) {
-        const at::Tensor& anchor = anchors[item++];
-        return tensor.defined() ? replace(tensor, anchor) : tensor;
+        const size_t own = item++;
+        return tensor.defined() ? replace(tensor, own) : tensor;
       });
     }
   }
@@ -120,9 +122,8 @@ at::Tensor anchor_of(const Call& call, size_t item) {
     const bool fits =
         lines_up(*tensor, *anchor) ||
         // A plain array may differ between ranks, and then so must a read's result.
-        (!written && (writes || tensor->dim() == 0) && tensor->layout() == at::kStrided &&
-         !tensor->is_nested() && !tensor->is_quantized() && !same_storage(*tensor, *anchor) &&
-         at::is_expandable_to(tensor->sizes(), anchor->sizes()));
+        (!written && (writes || tensor->dim() == 0) && is_ordinary(*tensor) && !tensor->is_meta() &&
+         !same_storage(*tensor, *anchor) && at::is_expandable_to(tensor->sizes(), anchor->sizes()));
     // A scalar's shard has a dimension, which would change type promotion.
     const bool promotes_alike = writes || anchor->dim() > 0 || tensor->dtype() == anchor->dtype();
     if (!fits || !promotes_alike) {
@@ -144,14 +145,26 @@ void run_on_shards(const Call& call, std::span<const at::Tensor> anchors) {
 
   // Reads come first: they need the versions from before the write.
   Stack stack = call.arguments();
-  map_elementwise(rule, stack, anchors, [](const at::Tensor& tensor, const at::Tensor& anchor) {
-    return lines_up(tensor, anchor) ? tensor : sliced_to(tensor, anchor);
+  Operands operands(anchors.size());
+  add_numbers(call, operands);
+  map_elementwise(rule, stack, [&](const at::Tensor& tensor, size_t item) {
+    if (!lines_up(tensor, anchors[item])) {
+      return sliced_to(tensor, anchors[item], operands, item);
+    }
+    add_sharded(tensor, operands, item);
+    return tensor;
   });
   std::vector<ShardedStorage*> targets;
   for (const TensorArgument& spec : rule.tensors) {
     if (!spec.elementwise) {
-      stack[spec.index] = map_tensors(stack[spec.index], [](const at::Tensor& tensor) {
-        return ShardedStorage::of(tensor) != nullptr ? plain_copy(tensor) : tensor;
+      stack[spec.index] = map_tensors(stack[spec.index], [&](const at::Tensor& tensor) {
+        at::Tensor plain = ShardedStorage::of(tensor) != nullptr ? plain_copy(tensor) : tensor;
+        // A fused optimizer's step counts would cost a kernel, and follow from the steps.
+        if (plain.defined() && !spec.written &&
+            (plain.is_cpu() || !call.argument(spec.index).isList())) {
+          operands.add_to_all(plain);
+        }
+        return plain;
       });
     } else if (spec.written) {
       Call::for_each_in(stack[spec.index], [&](const at::Tensor& tensor) {
@@ -168,7 +181,7 @@ void run_on_shards(const Call& call, std::span<const at::Tensor> anchors) {
   }
 
   const auto run = [&] {
-    map_elementwise(rule, stack, anchors, [](const at::Tensor& tensor, const at::Tensor&) {
+    map_elementwise(rule, stack, [](const at::Tensor& tensor, size_t /*item*/) {
       const ShardedStorage* storage = ShardedStorage::of(tensor);
       return storage != nullptr ? storage->shard().now.data : tensor;
     });
@@ -180,11 +193,12 @@ void run_on_shards(const Call& call, std::span<const at::Tensor> anchors) {
     for (c10::IValue& result : stack) {
       size_t item = 0;
       result = map_tensors(result, [&](const at::Tensor& local) {
-        return from_local(local, anchors[item++], rule.name);
+        const size_t own = item++;
+        return from_local(local, anchors[own], rule.name, operands, own);
       });
     }
   } else {
-    team.write(targets, rule.name, run);
+    team.write(targets, rule.name, operands, run);
   }
   if (rule.overflow_flag) {
     raise_flag_everywhere(team, rule, call.argument(*rule.overflow_flag).toTensor());

@@ -3,6 +3,8 @@
 #include <ATen/OpMathType.h>
 #include <ATen/ops/full.h>
 
+#include <bit>
+
 #include "csrc/device/no_dispatch_guard.h"
 #include "csrc/tensor/geometry.h"
 #include "csrc/tensor/hash.h"
@@ -80,9 +82,15 @@ bool try_reduce_on_shards(const Call& call) {
     values = team.norms(shards, order.toScalar().toDouble());
   } else {
     const auto held = team.lock();
-    team.agree(rule.name, mix(shards.size(), shards[0]->id));
+    uint64_t which = 0;
+    for (const Shard* shard : shards) {
+      which = mix(which, shard->id);
+    }
+    const double ord = order.isNone() ? 0 : order.toScalar().toDouble();
+    team.agree(c10::str(rule.name, " of ", shards[0]->name),
+               mix(which, std::bit_cast<uint64_t>(ord)));
     values = rule.reduction == Reduction::kNorm
-                 ? all_reduce_norms(team.channel(), shards, order.toScalar().toDouble())
+                 ? all_reduce_norms(team.channel(), shards, ord)
                  : std::vector{all_reduce_statistic(team.channel(), *shards[0], rule.reduction)};
   }
 

@@ -12,7 +12,7 @@
 //   pointwise      gathered                            on shards, if no operand is a plain array
 //   norm           from the owners' partial results    partial, then all-reduce (sum, max... too)
 //   other read     gathered                            gathered
-//   pointwise write  on shards; plain operands are sliced
+//   pointwise write  on shards; plain operands are sliced. See Note [Fingerprints]
 //   other write      on a gathered copy, of which each rank keeps its part
 
 namespace lazyshard {

@@ -9,7 +9,6 @@ import torch
 from torch import nn
 
 from lazyshard import _early_steps, _native, _options, _registry, _summon, _torch_internals
-from lazyshard._scopes import closing_with
 
 _one_at_a_time = threading.RLock()
 _in_round = False
@@ -42,7 +41,7 @@ def _as_in_forward() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for root, sharding in _registry.live():
             if casts := sharding.policy.casts:
-                stack.callback(casts.take_back, casts.lend(root))
+                stack.enter_context(casts.lent(root, to_backward=True))
         _in_round = True
         try:
             yield
@@ -61,8 +60,16 @@ def as_round(run: Callable[[], Any], roots: Sequence[Any]) -> Any:
         _registry.adopt_new_parameters()
         local = [parameter for module in _unsynced for parameter in module.parameters()]
         stepped = _early_steps.begin(local)
-        _native.call("_begin_backward", tensors, local, stepped)
-        with closing_with("_end_backward"), _as_in_forward():
-            result = run()
+        outer = _native.call("_count_open_rounds")
+        try:
+            _native.call("_begin_backward", tensors, local, stepped)
+            with _as_in_forward():
+                result = run()
+            _native.call("_end_backward", True)
+        except BaseException:
+            # Ctrl-C during either call is raised just after it has returned.
+            if _native.call("_count_open_rounds") > outer:
+                _native.call("_end_backward", False)
+            raise
         _early_steps.step(stepped)
         return result

@@ -4,10 +4,13 @@ import functools
 import inspect
 import sys
 import types
+from typing import Any
 
 import torch
 
-from lazyshard import _native, _torch_internals
+from lazyshard import _native
+from lazyshard._method_patch import Method, patch
+from lazyshard._scopes import Pins
 from lazyshard._tensor import is_lazy
 
 _AUTOGRAD_METHODS = ("forward", "backward", "vjp", "jvp")
@@ -39,18 +42,15 @@ def _pin_for_caller(tensor: torch.Tensor) -> bool:
         if is_function or code.co_name in _COMPARERS:
             if not _native.call("_is_parameter_or_cast", tensor):
                 return False
-            pins = _torch_internals.new_pins([tensor])
+            pins = Pins([tensor])
             frame.f_locals.setdefault(".lazyshard_pins", []).append(pins)  # They go with the frame.
             return True
         frame = frame.f_back
     return False
 
 
-def install() -> None:
-    original = torch.Tensor.data_ptr
-
-    @functools.wraps(original)
-    def data_ptr(self: torch.Tensor) -> int:
+def _gathering(original: Method) -> Method:
+    def data_ptr(self: torch.Tensor) -> Any:
         try:
             return original(self)
         except RuntimeError:
@@ -58,4 +58,8 @@ def install() -> None:
                 raise
         return original(self)
 
-    torch.Tensor.data_ptr = data_ptr  # type: ignore[method-assign,assignment]
+    return data_ptr
+
+
+def install() -> None:
+    patch("data_ptr", _gathering)

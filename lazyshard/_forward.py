@@ -118,13 +118,12 @@ class _Forward:
             args, kwargs = self._narrow((args, kwargs))
         if compiling:
             return self._run_traced(policy.casts, args, kwargs)
-        slots = policy.casts.lend(self.__self__)
         try:
             policy.thread.inside = True
-            return self._run(args, kwargs)
+            with policy.casts.lent(self.__self__):
+                return self._run(args, kwargs)
         finally:
             policy.thread.inside = False
-            policy.casts.take_back(slots)
 
 
 def adapt(root: nn.Module, policy: Policy) -> None:

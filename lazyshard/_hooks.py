@@ -4,7 +4,6 @@ import atexit
 import functools
 import multiprocessing.util
 import os
-import signal
 import sys
 import threading
 
@@ -15,8 +14,10 @@ from lazyshard import (
     _early_steps,
     _native,
     _optimizers,
+    _pipelines,
     _pointer_users,
     _rivals,
+    _signals,
     _tensor_methods,
     _torch_internals,
 )
@@ -31,8 +32,9 @@ def _check_interrupt(signalled: bool) -> None:
     helps_main = (
         _backward.is_in_round() and threading.current_thread() is not threading.main_thread()
     )
-    if signalled and helps_main and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+    if signalled and helps_main and _signals.is_default_interrupt():
         raise KeyboardInterrupt
+    _signals.raise_overdue_interrupt()
 
 
 @functools.cache
@@ -45,6 +47,7 @@ def _hook_torch() -> None:
     _data_ptr.install()
     _pointer_users.install()
     _torch_internals.before_data_parallel(_rivals.check_not_sharded)
+    _torch_internals.before_split_backwards(_pipelines.refuse_split_backward)
     _tensor_methods.install()
     _torch_internals.treat_as_plain(ShardedTensor)
     _torch_internals.let_fake_mode_accept(ShardedTensor)
@@ -58,7 +61,10 @@ def _hook_torch() -> None:
 def _leave() -> None:
     error = sys.exc_info()[1]
     clean = error is None or (isinstance(error, SystemExit) and error.code in (None, 0))
-    _native.call("_leave", not clean)
+    if not _native.call("_leave", not clean):  # It has printed the broken rule.
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(1)
 
 
 @functools.cache

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from lazyshard import (
+    _flat_buffers,
     _forward,
     _groups,
     _hooks,
@@ -91,6 +92,7 @@ def shard(
         target = None if device is None else _options.as_device(device)
         ignored = _options.ignored_items(module, ignore)
         _options.check_specs(module, options.specs, grid, home)
+        _flat_buffers.check_some_are_left(module, target, ignored)
         alike.update(
             strategy=options.strategy,
             device=target and target.type,

@@ -23,7 +23,8 @@ def cmake_prefix_path() -> str:
 
 def call(name: str, *args: Any) -> Any:
     """Calls `torch.ops.lazyshard.<name>`, unseen by any mode."""
-    with _torch_internals.Unobserved():
+    # Not Unobserved, whose exit is Python code that Ctrl-C could cut short.
+    with _torch_internals.no_function_modes(), _torch_internals.no_dispatch_modes():
         return getattr(torch.ops.lazyshard, name).default(*args)
 
 

@@ -7,10 +7,16 @@ from typing import Any
 
 import torch
 
-from lazyshard import _compiled_steps, _native, _torch_internals
+from lazyshard import _compiled_steps, _native, _signals, _torch_internals
 from lazyshard._parameter_groups import parameters_of
 from lazyshard._scopes import closing_with
+from lazyshard._tensor import ShardedTensor
 from lazyshard._torch_internals import PARAMETER_MARK
+
+
+def _has_sharded(optimizer: torch.optim.Optimizer) -> bool:
+    groups = optimizer.param_groups
+    return any(isinstance(p, ShardedTensor) for group in groups for p in group["params"])
 
 
 def _enter_step(optimizer: torch.optim.Optimizer) -> None:
@@ -32,7 +38,7 @@ def _outside_scope(closure: Any) -> Any:
 
     def run(*args: Any, **kwargs: Any) -> Any:
         _native.call("_suspend_scopes")
-        with closing_with("_resume_scopes"):
+        with closing_with("_resume_scopes"), _signals.deferring(False):
             return closure(*args, **kwargs)
 
     return functools.wraps(closure)(run)
@@ -45,9 +51,10 @@ def _step(
         kwargs["closure"] = _outside_scope(kwargs["closure"])
     elif args:
         args = (_outside_scope(args[0]), *args[1:])
-    _enter_step(optimizer)
-    with closing_with("leave_collective"):
-        return body(optimizer, *args, **kwargs)
+    with _signals.deferring() if _has_sharded(optimizer) else contextlib.nullcontext():
+        _enter_step(optimizer)
+        with closing_with("leave_collective"):
+            return body(optimizer, *args, **kwargs)
 
 
 def _step_under_compile(
@@ -58,9 +65,9 @@ def _step_under_compile(
         return body(optimizer, *args, **kwargs)
     if args or kwargs.get("closure") or not _compiled_steps.is_ready(optimizer):
         return _step_eagerly(body, optimizer, args, kwargs)
-    stack = _enter_on_own_shards(optimizer)
+    stack, twin = _enter_on_own_shards(optimizer)
     try:
-        result = body(optimizer)
+        result = body(twin)
     except BaseException as error:
         _leave(stack, error)
         raise
@@ -69,12 +76,15 @@ def _step_under_compile(
 
 
 @_torch_internals.uncompiled
-def _enter_on_own_shards(optimizer: torch.optim.Optimizer) -> contextlib.ExitStack:
+def _enter_on_own_shards(
+    optimizer: torch.optim.Optimizer,
+) -> tuple[contextlib.ExitStack, torch.optim.Optimizer]:
     with contextlib.ExitStack() as stack:
+        stack.enter_context(_signals.deferring())
         _enter_step(optimizer)
         stack.enter_context(closing_with("leave_collective"))
-        stack.enter_context(_compiled_steps.on_own_shards(optimizer))
-        return stack.pop_all()
+        twin = stack.enter_context(_compiled_steps.on_own_shards(optimizer))
+        return stack.pop_all(), twin
 
 
 @_torch_internals.uncompiled

@@ -1,5 +1,6 @@
 """`MixedPrecision`, and the casts that stand in for the parameters while a forward runs."""
 
+import contextlib
 import dataclasses
 import threading
 from collections.abc import Callable, Iterator
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from lazyshard import _native, _torch_internals
+from lazyshard import _native, _signals, _torch_internals
 from lazyshard._whole_tensors import must_stay_whole
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -57,11 +58,46 @@ def uncast_ids(root: nn.Module, precision: MixedPrecision) -> set[int]:
     }
 
 
-@dataclasses.dataclass
-class _Loan:
-    parameter: torch.Tensor
-    cast: torch.Tensor
-    borrowers: int = 0
+class _Thread(threading.local):
+    loans = 0  # How many of this thread's forwards and backwards are running.
+    in_handler = False
+
+
+class _Lent(dict[str, Any]):
+    """Stands in for a module's own parameters. Only the threads that run it get the casts."""
+
+    def __init__(
+        self, own: dict[str, Any], casts: dict[str, torch.Tensor], is_borrower: Callable[[], bool]
+    ) -> None:
+        super().__init__(own | casts)
+        self.own, self.borrowers = own, 0
+        self._parameters = {id(cast): (cast, own[name]) for name, cast in casts.items()}
+        self._is_borrower = is_borrower
+
+    def _uncast(self, value: Any) -> Any:
+        return self._parameters.get(id(value), (None, value))[1]
+
+    def uncast(self) -> dict[str, Any]:
+        return {name: self._uncast(value) for name, value in super().items()}
+
+    def __getitem__(self, name: str) -> Any:
+        value = super().__getitem__(name)
+        return (
+            value if torch.compiler.is_compiling() or self._is_borrower() else self._uncast(value)
+        )
+
+    def get(self, name: str, default: Any = None) -> Any:  # type: ignore[override]
+        return self[name] if name in self else default  # noqa: SIM401
+
+    def items(self) -> Any:
+        sees_casts = torch.compiler.is_compiling() or self._is_borrower()
+        return super().items() if sees_casts else self.uncast().items()
+
+    def values(self) -> Any:
+        return dict(self.items()).values()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (), None, None, iter(self.items())
 
 
 class Casts:
@@ -70,8 +106,9 @@ class Casts:
     def __init__(self, dtype: torch.dtype, ignored_ids: Callable[[], set[int]]) -> None:
         self.dtype = dtype
         self._ignored_ids = ignored_ids
-        self._lock = threading.Lock()
-        self._loans: dict[tuple[int, str], _Loan] = {}
+        self._lock = threading.RLock()
+        self._thread = _Thread()
+        self._backwards = 0
 
     def slots(self, root: nn.Module) -> Iterator[Slot]:
         ignored = self._ignored_ids()
@@ -96,29 +133,68 @@ class Casts:
         with torch.enable_grad():  # The forward may turn it on again.
             return [p if p.dtype == self.dtype else p.to(self.dtype) for p in parameters]
 
-    def lend(self, root: nn.Module) -> list[Slot]:
-        """Returns what to give to `take_back`."""
-        with self._lock:
-            slots = [
-                (owner, name)
-                for owner, name in self.slots(root)
-                if (id(owner), name) in self._loans or self.needs_cast(owner[name])
-            ]
-            fresh = {id(o[n]): o[n] for o, n in slots if (id(o), n) not in self._loans}
-            casts = dict(zip(fresh, self._cast(list(fresh.values()))))
-            for owner, name in slots:
-                if (id(owner), name) not in self._loans:
-                    self._loans[id(owner), name] = _Loan(owner[name], casts[id(owner[name])])
-                    owner[name] = casts[id(owner[name])]
-                self._loans[id(owner), name].borrowers += 1
-            return slots
+    def _is_borrower(self) -> bool:
+        """An accelerator's backward runs on threads of autograd's own."""
+        thread = self._thread
+        return not thread.in_handler and (
+            thread.loans > 0 or (self._backwards > 0 and _torch_internals.is_inside_backward())
+        )
 
-    def take_back(self, slots: list[Slot]) -> None:
-        with self._lock:
-            for owner, name in slots:
-                loan = self._loans[id(owner), name]
-                loan.borrowers -= 1
-                if loan.borrowers == 0:
-                    del self._loans[id(owner), name]
-                    if owner.get(name) is loan.cast:  # Unless the forward has replaced it.
-                        owner[name] = loan.parameter
+    def _handle_aside(self, handler: _signals.Handler, number: int, frame: Any) -> None:
+        earlier, self._thread.in_handler = self._thread.in_handler, True
+        try:
+            handler(number, frame)
+        finally:
+            self._thread.in_handler = earlier
+
+    def _lend(self, root: nn.Module, lent: list[nn.Module]) -> None:
+        ignored = self._ignored_ids()
+        wanted: list[tuple[nn.Module, dict[str, torch.Tensor]]] = []
+        for _, module in _torch_internals.walk(root):
+            own = _torch_internals.own_parameters(module)
+            if isinstance(own, _Lent):
+                own.borrowers += 1
+                lent.append(module)
+            elif own and not _keeps_dtype(module, self.dtype, None):
+                usable = ((n, p) for n, p in own.items() if p is not None and id(p) not in ignored)
+                wanted.append((module, {name: p for name, p in usable if self.needs_cast(p)}))
+        fresh = {id(p): p for _, named in wanted for p in named.values()}
+        casts = dict(zip(fresh, self._cast(list(fresh.values()))))
+        for module, named in wanted:
+            if named:
+                own = _torch_internals.own_parameters(module)
+                stand_in = _Lent(
+                    own, {n: casts[id(p)] for n, p in named.items()}, self._is_borrower
+                )
+                stand_in.borrowers = 1
+                _torch_internals.replace_parameters(module, stand_in)
+                lent.append(module)
+
+    def _take_back(self, lent: list[nn.Module]) -> None:
+        for module in lent:
+            stand_in = _torch_internals.own_parameters(module)
+            if isinstance(stand_in, _Lent):
+                stand_in.borrowers -= 1
+                if stand_in.borrowers == 0:
+                    own, now = stand_in.own, stand_in.uncast()  # The forward may have changed it.
+                    for name in own.keys() - now.keys():
+                        del own[name]
+                    own.update(now)
+                    _torch_internals.replace_parameters(module, own)
+
+    @contextlib.contextmanager
+    def lent(self, root: nn.Module, to_backward: bool = False) -> Iterator[None]:
+        """Inside, this thread sees casts. Other threads and signal handlers see the parameters."""
+        lent: list[nn.Module] = []
+        self._thread.loans += 1
+        self._backwards += to_backward
+        try:
+            with _signals.wrapping_handlers(self._handle_aside):
+                with self._lock:
+                    self._lend(root, lent)
+                yield
+        finally:
+            self._thread.loans -= 1
+            self._backwards -= to_backward
+            with self._lock:
+                self._take_back(lent)

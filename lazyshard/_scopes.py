@@ -1,12 +1,13 @@
 """The context managers that open collective scopes, and `gathered`."""
 
 import contextlib
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import nn
 
-from lazyshard import _native, _torch_internals
+from lazyshard import _native
 
 
 @contextlib.contextmanager
@@ -41,14 +42,27 @@ def scope_over(tensors: list[torch.Tensor]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def overwriting(sharded: list[torch.Tensor]) -> Iterator[None]:
-    """A collective write, in which the body sets each rank's own elements."""
+def overwriting(
+    sharded: list[torch.Tensor], numbers: Sequence[float] = (), plain: Sequence[torch.Tensor] = ()
+) -> Iterator[None]:
+    """A collective write, in which the body sets each rank's own elements.
+
+    The `numbers` and `plain` tensors that it uses must be the same on every rank.
+    """
     with scope_over(sharded):
-        for tensor in sharded:
-            _native.call("_overwrite_locally", tensor)
+        _native.call("_begin_overwrite", sharded, numbers, plain)
         yield
         for device in {tensor.device for tensor in sharded if not tensor.is_cpu}:
             torch.accelerator.current_stream(device).synchronize()  # Peers read on other streams.
+
+
+class Pins:
+    """Keeps tensors gathered until it is released or dropped."""
+
+    def __init__(self, tensors: list[torch.Tensor]) -> None:
+        number = _native.call("_pin", tensors)
+        self.release = weakref.finalize(self, _native.call, "_unpin", number)
+        self.release.atexit = False
 
 
 @contextlib.contextmanager
@@ -64,7 +78,7 @@ def gathered(*modules_or_tensors: nn.Module | torch.Tensor) -> Iterator[None]:
                 f"lazyshard: gathered takes modules and tensors, not {type(item).__name__}."
             )
         tensors += [*item.parameters(), *item.buffers()] if isinstance(item, nn.Module) else [item]
-    pins = _torch_internals.new_pins(tensors)
+    pins = Pins(tensors)
     try:
         yield
     finally:

@@ -8,7 +8,15 @@ import weakref
 import torch
 from torch import nn
 
-from lazyshard import _forward, _groups, _native, _precision, _specs, _torch_internals
+from lazyshard import (
+    _flat_buffers,
+    _forward,
+    _groups,
+    _native,
+    _precision,
+    _specs,
+    _torch_internals,
+)
 from lazyshard._options import Options
 from lazyshard._tensor import is_sharded, mark_sharded
 from lazyshard._whole_tensors import Named, WholeTensors, must_stay_whole
@@ -26,6 +34,7 @@ class Sharding:
     ignored_modules: weakref.WeakSet[nn.Module]
     model_id: int | None = None
     replica_ids: frozenset[int] = frozenset()
+    view_ids: frozenset[int] = frozenset()  # Of parameters that are views of a flat buffer.
     started_ns: int = dataclasses.field(default_factory=time.monotonic_ns)
     policy: _forward.Policy = dataclasses.field(default_factory=_forward.Policy)
 
@@ -39,7 +48,7 @@ class Sharding:
         """The parameters to shard and those that stay whole, each once, in registration order."""
         sharded: Named = {}
         seen = self.ignored_ids()
-        whole: set[int] = set()
+        whole = set(self.view_ids)
         for prefix, module in _torch_internals.walk(root):
             parameters = _torch_internals.own_parameters(module)
             for name, parameter in parameters.items():
@@ -73,6 +82,10 @@ class Sharding:
         """Returns the buffers and whole parameters that have no values yet."""
         options, precision = self.options, self.options.precision
         sharded, replicas = self.split(root)
+        if views := _flat_buffers.find_views(root, sharded, device):
+            _flat_buffers.warn_of(views)
+            self.view_ids |= {id(sharded[name]) for name in views}
+            sharded, replicas = self.split(root)
         whole = WholeTensors(replicas, buffers, device, precision.buffer_dtype)
         specs, _ = _specs.match_specs(root, options.specs)
         uncast = _precision.uncast_ids(root, precision)

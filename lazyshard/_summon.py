@@ -35,6 +35,7 @@ class _Loan:
         self.was_marked = isinstance(tensor, ShardedTensor) and isinstance(tensor, nn.Parameter)
         self.version = _torch_internals.version_of(tensor)
         self.is_tie = False
+        self.counted = 0  # Bytes, as gathered.
 
     def start(self, copies: dict[object, torch.Tensor], to_cpu: bool) -> None:
         original = self.original
@@ -44,6 +45,9 @@ class _Loan:
             whole = copies[key].as_strided(original.shape, original.stride())
         else:
             whole = copies[key] = full_tensor(original).to("cpu" if to_cpu else original.device)
+            if is_sharded(original) and whole.device == original.device:
+                self.counted = whole.nbytes
+                _native.call("_count_gathered", original, self.counted)
         _native.call("_lend", self.tensor, whole)
         if self.was_marked:
             mark_plain(self.tensor)
@@ -51,6 +55,8 @@ class _Loan:
     def end(self) -> None:
         self.value = self.tensor.data
         _native.call("_lend", self.tensor, self.original)
+        if self.counted:
+            _native.call("_count_gathered", self.original, -self.counted)
         if self.was_marked:
             assert isinstance(self.tensor, nn.Parameter)
             mark_sharded(self.tensor)
@@ -121,8 +127,8 @@ def summon_full_params(
     Args:
         module: A sharded model, or any part of one.
         recurse: Whether the parameters of submodules count.
-        writeback: Whether edits are kept. They are writes, so every rank must make them, and each
-            keeps its own part. If the body raises, they are discarded.
+        writeback: Whether edits are kept. They are writes, so every rank must make the same.
+            If the body raises, they are discarded.
         rank0_only: Only the group's first rank gets whole tensors, and its edits go to all. With
             `writeback`, every rank must enter; otherwise any rank may alone.
         offload_to_cpu: Whether the whole tensors are on the host.

@@ -6,16 +6,14 @@ class. Plain tensors behave as before.
 
 import copy
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
 from lazyshard import _native, _torch_internals
+from lazyshard._method_patch import Method, patch
 from lazyshard._tensor import ShardedTensor, full_tensor, is_lazy, is_sharded
-
-Method = Callable[..., Any]
 
 
 def _stand_in(tensor: torch.Tensor) -> torch.Tensor:
@@ -85,8 +83,7 @@ _REPLACEMENTS: dict[str, Method] = {
 _originals: dict[str, Method] = {}
 
 
-def _choosing(original: Method, replacement: Method) -> Method:
-    @functools.wraps(original)
+def _choosing(replacement: Method, original: Method) -> Method:
     def method(self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         if not is_lazy(self):
             return original(self, *args, **kwargs)
@@ -101,7 +98,7 @@ def _choosing(original: Method, replacement: Method) -> Method:
 def install() -> None:
     for name, replacement in _REPLACEMENTS.items():
         _originals[name] = getattr(torch.Tensor, name)
-        setattr(torch.Tensor, name, _choosing(_originals[name], replacement))
+        patch(name, functools.partial(_choosing, replacement))
     # Ahead of a parameter subclass's own, and for what torch does only for its exact types.
     for name in ("__deepcopy__", "__reduce_ex__", "__repr__"):
         setattr(ShardedTensor, name, getattr(torch.Tensor, name))

@@ -17,6 +17,8 @@ from lazyshard._parameter_groups import parameters_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+no_function_modes = torch._C.DisableTorchFunction
+no_dispatch_modes = torch._C._DisableTorchDispatch
 no_torch_function = torch._C._disabled_torch_function_impl
 PARAMETER_MARK = "_is_param"  # Makes a tensor subclass pass for an nn.Parameter.
 SLOW_IMPORTS = "torch._dynamo", "torch.distributed.fsdp"  # Every optimizer makes the first.
@@ -26,9 +28,9 @@ class Unobserved:
     """A context in which ops reach no mode and no subclass."""
 
     def __enter__(self) -> None:
-        self._functions = torch._C.DisableTorchFunction()
+        self._functions = no_function_modes()
         self._functions.__enter__()
-        self._dispatch = torch._C._DisableTorchDispatch()
+        self._dispatch = no_dispatch_modes()
         self._dispatch.__enter__()
 
     def __exit__(self, *exception: Any) -> None:
@@ -97,6 +99,18 @@ def storage_id(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
+def has_own_storage(tensor: torch.Tensor) -> bool:
+    """False for a sparse or nested tensor, and for a subclass that has its own dispatch."""
+    dispatches = torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+    return tensor.layout == torch.strided and not (tensor.is_nested or dispatches)
+
+
+def count_holders(tensor: torch.Tensor) -> int:
+    """How many tensors show its storage."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) - 1
+
+
 def view_id(tensor: torch.Tensor) -> tuple[Any, ...]:
     """Equal for tensors that show the same memory in the same way."""
     return storage_id(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
@@ -124,9 +138,8 @@ def walk(root: nn.Module) -> Iterator[tuple[str, nn.Module]]:
                     todo.append((f"{prefix}{name}.", child))
 
 
-def new_pins(tensors: list[torch.Tensor]) -> Any:
-    with Unobserved():
-        return torch.classes.lazyshard._Pins(tensors)
+def replace_parameters(module: nn.Module, parameters: dict[str, Any]) -> None:
+    vars(module)["_parameters"] = parameters
 
 
 def treat_as_plain(tensor_type: type[torch.Tensor]) -> None:
@@ -249,13 +262,15 @@ def before_dcp_saves(convert: Callable[[dict[str, Any], list[int], bool], dict[s
     when_imported("torch.distributed.checkpoint.state_dict_saver", adapt)
 
 
-def around_dcp_loads(scope: Callable[[dict[str, Any]], AbstractContextManager[None]]) -> None:
+def around_dcp_loads(around: Callable[[Callable[..., None], dict[str, Any], Any], None]) -> None:
+    """Sends each load through `around(load into a state, the state, the storage reader)`."""
+
     def adapt(module: Any) -> None:
         load = module._load_state_dict
 
-        def load_in_scope(state_dict: Any, *args: Any, **kwargs: Any) -> None:
-            with scope(state_dict):
-                load(state_dict, *args, **kwargs)
+        def load_in_scope(state_dict: Any, storage_reader: Any, *args: Any, **kwargs: Any) -> None:
+            run = lambda state: load(state, storage_reader, *args, **kwargs)
+            around(run, state_dict, storage_reader)
 
         module._load_state_dict = load_in_scope
 
@@ -283,6 +298,12 @@ def stored_extents(metadata: Any) -> Iterator[tuple[str, str, int]]:
     """For each item of a DCP checkpoint: its key, its file, and where in the file it ends."""
     for index, place in metadata.storage_data.items():
         yield index.fqn, place.relative_path, place.offset + place.length
+
+
+def stored_place(metadata: Any, index: Any) -> tuple[str, int, int]:
+    """The file, offset and length of one item."""
+    place = metadata.storage_data[index]
+    return place.relative_path, place.offset, place.length
 
 
 def rename_stored_files(metadata: Any, rename: Callable[[str], str]) -> None:
@@ -327,6 +348,27 @@ def before_data_parallel(check: Callable[[str, Iterable[tuple[str, torch.Tensor]
         "torch.distributed.fsdp._fully_shard._fsdp_param_group",
         lambda module: guard(module.FSDPParamGroup, "fully_shard", of_group),
     )
+
+
+def before_split_backwards(check: Callable[[str, list[nn.Module]], None]) -> None:
+    """Calls `check(its name, its stages)` when a pipeline schedule is about to compute weights'
+    gradients apart from the inputs'.
+    """
+
+    def adapt(module: Any) -> None:
+        step = module.PipelineScheduleMulti.step
+
+        @functools.wraps(step)
+        def check_then_step(self: Any, *args: Any, **kwargs: Any) -> Any:
+            orders = getattr(self, "pipeline_order_with_comms", None) or self.pipeline_order
+            kinds = {a.computation_type for order in orders.values() for a in order if a}
+            if self._has_backward and module.BACKWARD_WEIGHT in kinds:
+                check(type(self).__name__, [stage.submod for stage in self._stages])
+            return step(self, *args, **kwargs)
+
+        module.PipelineScheduleMulti.step = check_then_step
+
+    when_imported("torch.distributed.pipelining.schedules", adapt)
 
 
 def after_new_ops(notify: Callable[[], None]) -> None:

@@ -5,6 +5,7 @@
 #include "csrc/runtime/sections.h"
 #include "csrc/runtime/teams.h"
 #include "csrc/runtime/tensors.h"
+#include "csrc/tensor/filling.h"
 #include "csrc/tensor/geometry.h"
 #include "dispatch/registration.h"
 #include "ops/entry.h"
@@ -68,6 +69,7 @@ at::Tensor local_shard(const at::Tensor& tensor) {
   TORCH_CHECK_VALUE(is_whole_view(tensor),
                     "lazyshard: local_shard takes a whole sharded tensor, not a partial view of ",
                     storage.shard().name, ".");
+  check_filled(tensor);
   return local_elements(tensor, /*watched=*/true);
 }
 

@@ -70,21 +70,49 @@ std::tuple<int64_t, std::string> shard_model_op(
   return {result.model, std::move(result.fallback)};
 }
 
-// The pins of one `with lazyshard.gathered(...)`.
-struct Pins : torch::CustomClassHolder {
-  std::vector<Pin> pins;
+// The pins of each `with lazyshard.gathered(...)`. Python holds them by number and not as a custom
+// class, whose methods would keep the GIL while they wait for the team's lock.
+struct HeldPins {
+  std::mutex mutex;
+  std::unordered_map<int64_t, std::vector<Pin>> by_number;
+  int64_t count = 0;
+};
 
-  explicit Pins(const std::vector<at::Tensor>& tensors) {
-    for (const at::Tensor& tensor : tensors) {
-      if (CastStorage* cast = CastStorage::of(tensor)) {
-        pins.emplace_back(*cast, /*writable=*/true);
-      } else if (ShardedStorage* storage = ShardedStorage::of(tensor)) {
-        check_filled(tensor);
-        pins.emplace_back(*storage, /*writable=*/true);
-      }
+HeldPins& held_pins() {
+  static auto* held = new HeldPins();  // Never destroyed: the teams have closed by then.
+  return *held;
+}
+
+int64_t pin_op(at::TensorList tensors) {
+  std::vector<Pin> pins;
+  for (const at::Tensor& tensor : tensors) {
+    if (CastStorage* cast = CastStorage::of(tensor)) {
+      pins.emplace_back(*cast, /*writable=*/true);
+    } else if (ShardedStorage* storage = ShardedStorage::of(tensor)) {
+      check_filled(tensor);
+      pins.emplace_back(*storage, /*writable=*/true);
     }
   }
-};
+  HeldPins& held = held_pins();
+  const std::lock_guard lock(held.mutex);
+  held.by_number.emplace(++held.count, std::move(pins));
+  return held.count;
+}
+
+void unpin_op(int64_t number) {
+  std::unique_lock lock(held_pins().mutex);
+  const auto pins = held_pins().by_number.extract(number);
+  lock.unlock();
+}
+
+c10::List<bool> end_overwrite_op(at::TensorList tensors, const c10::List<bool>& changed,
+                                 bool completed) {
+  c10::List<bool> anywhere;
+  for (const bool flag : end_overwrite(tensors, changed.vec(), completed)) {
+    anywhere.push_back(flag);
+  }
+  return anywhere;
+}
 
 void enter_step_op(at::TensorList parameters, at::TensorList states, at::IntArrayRef owners) {
   enter_step(parameters);
@@ -159,7 +187,9 @@ TORCH_LIBRARY_FRAGMENT(lazyshard, m) {
   m.def("_make_cast_plain", &make_cast_plain);
   m.def("_local_elements",
         [](const at::Tensor& tensor) { return local_elements(tensor, /*watched=*/false); });
-  m.def("_overwrite_locally", &overwrite_locally);
+  m.def("_check_filled", &check_filled);
+  m.def("_begin_overwrite", &begin_overwrite);
+  m.def("_end_overwrite", &end_overwrite_op);
   m.def("_write_from_first", &write_from_first);
 
   m.def("_first_text", &first_text_op);
@@ -170,12 +200,15 @@ TORCH_LIBRARY_FRAGMENT(lazyshard, m) {
   m.def("_resume_scopes", &resume_scopes);
   m.def("_begin_backward", &begin_backward_op);
   m.def("_end_backward", &end_backward);
+  m.def("_count_open_rounds", &count_open_rounds);
   m.def("_leave", &leave_teams);
 
   m.def("_register_kernels", &register_kernels);
-  m.class_<Pins>("_Pins")
-      .def(torch::init<std::vector<at::Tensor>>())
-      .def("release", [](const c10::intrusive_ptr<Pins>& self) { self->pins.clear(); });
+  m.def("_pin", &pin_op);
+  m.def("_unpin", &unpin_op);
+  m.def("_count_gathered", [](const at::Tensor& tensor, int64_t bytes) {
+    sharded_storage(tensor, "a count").shard().counters->add_gathered(bytes);
+  });
 
   // The package gives these their kernels.
   m.def("_step_parameters(Tensor[] parameters) -> ()");

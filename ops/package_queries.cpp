@@ -3,6 +3,7 @@
 
 #include <torch/library.h>
 
+#include "csrc/tensor/fingerprint.h"
 #include "csrc/tensor/geometry.h"
 #include "csrc/tensor/remote_device.h"
 #include "ops/entry.h"
@@ -82,6 +83,13 @@ TORCH_LIBRARY_FRAGMENT(lazyshard, m) {
   m.def("_is_first_rank", [](const at::Tensor& tensor) {
     return Team::of(sharded_storage(tensor, "a query")).mesh().is_first();
   });
+  m.def("_count_ranks", [](const at::Tensor& tensor) -> int64_t {
+    return Team::of(sharded_storage(tensor, "a query")).mesh().size();
+  });
+  m.def("_fingerprint",
+        [](const at::Tensor& plain) { return static_cast<int64_t>(fingerprint(as_dense(plain))); });
+  m.def("_name_of",
+        [](const at::Tensor& tensor) { return sharded_storage(tensor, "a query").shard().name; });
   m.def("_row_of", &row_of);
   m.def("_units_of", &units_of);
   m.def("_key_bits",

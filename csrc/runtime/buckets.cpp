@@ -16,9 +16,10 @@ int64_t range_bytes(int64_t total) {
 
 constexpr int kPatienceTicks = 200;
 
-at::Tensor zeros_for(const Shard& shard, int64_t count) {
+at::Tensor zeros_for(const Gradient& gradient, int64_t count) {
+  const Shard& shard = *gradient.parameter;
   const OnSideStream as_the_averager(Side::kUnpack, shard.device, nullptr);
-  return allocate_elements(count, shard.dtype, shard.device, shard.offloaded).zero_();
+  return allocate_elements(count, gradient.dtype, shard.device, shard.offloaded).zero_();
 }
 
 std::string_view label_of(const Shard& shard) {
@@ -41,9 +42,9 @@ Buckets::Buckets(Team& team, std::span<Gradient* const> gradients)
         std::min(range_bytes(total), gradient->collectives->max_reduction_bytes() / team.size()) /
         kPackAlignment * kPackAlignment;
     const bool alike = previous != nullptr && previous->collectives == gradient->collectives &&
-                       previous->parameter->reduced_as == shard.reduced_as &&
+                       previous->sent_as() == gradient->sent_as() &&
                        previous->parameter->offloaded == shard.offloaded && !previous->then;
-    const int64_t itemsize = size_of(shard.reduced_as);
+    const int64_t itemsize = size_of(gradient->sent_as());
     // A bucket that waits for the next large gradient would hold up this one's tail.
     if (!alike || shard.layout.chunk() * itemsize > room) {
       room = 0;
@@ -125,7 +126,7 @@ bool Buckets::start_next(Patience patience) {
     return false;
   }
   const std::vector<Range>& bucket = buckets_[next_];
-  reducing_.push_back({reduce(bucket), &bucket});
+  reducing_.push_back({channel_.naming_losses([&] { return reduce(bucket); }), &bucket});
   ++next_;
   arrived_ = 0;
   for (const auto& [gradient, begin, length] : bucket) {
@@ -147,14 +148,14 @@ TransferPtr Buckets::reduce(const std::vector<Range>& bucket) {
   for (const auto& [gradient, begin, length] : bucket) {
     const Shard& shard = *gradient->parameter;
     if (!gradient->out.defined() && !given_up_) {
-      gradient->out = allocate_elements(shard.layout.length(channel_.rank()), shard.dtype,
+      gradient->out = allocate_elements(shard.layout.length(channel_.rank()), gradient->dtype,
                                         shard.device, shard.offloaded);
     }
     if (gradient->dense.defined() && shard.device.is_cpu()) {
-      gradient->dense = gradient->dense.to(shard.reduced_as);
+      gradient->dense = gradient->dense.to(gradient->sent_as());
     }
-    pieces.push_back({gradient->dense, gradient->out, shard.reduced_as, shard.layout, begin, length,
-                      gradient->accumulate});
+    pieces.push_back({gradient->dense, gradient->out, gradient->sent_as(), shard.layout, begin,
+                      length, gradient->accumulate});
   }
   ++first.parameter->counters->reductions;
   return first.collectives->reduce(std::move(pieces));
@@ -164,14 +165,14 @@ TransferPtr Buckets::reduce(const std::vector<Range>& bucket) {
 // that it is not rounded on the way.
 TransferPtr Buckets::average_among_replicas(const std::vector<Range>& bucket) {
   std::vector<at::Tensor> ranges;
-  c10::ScalarType dtype = bucket.front().gradient->parameter->reduced_as;
+  c10::ScalarType dtype = bucket.front().gradient->sent_as();
   for (const auto& [gradient, begin, length] : bucket) {
     const Shard& shard = *gradient->parameter;
     const int64_t own =
         std::clamp<int64_t>(shard.layout.length(channel_.rank()) - begin, 0, length);
     ranges.push_back(gradient->out.defined() ? gradient->out.slice(0, begin, begin + own)
-                                             : zeros_for(shard, own));
-    dtype = gradient->adds_to_earlier ? c10::promoteTypes(dtype, shard.dtype) : dtype;
+                                             : zeros_for(*gradient, own));
+    dtype = gradient->adds_to_earlier ? c10::promoteTypes(dtype, gradient->dtype) : dtype;
   }
   ReplicaAverager& averager = team_.transports().averager(ranges.front().device());
   return averager.average(std::move(ranges), dtype);

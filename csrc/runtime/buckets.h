@@ -10,6 +10,7 @@ namespace lazyshard {
 struct Gradient {
   const Shard* parameter = nullptr;
   Collectives* collectives = nullptr;
+  c10::ScalarType dtype{};  // That of `out`.
   at::Tensor dense;      // What has arrived and is not yet being reduced, flat and in shard order.
   at::Tensor out;        // This rank's shard.
   bool awaited = false;  // This rank expects it, and it has not arrived.
@@ -17,6 +18,11 @@ struct Gradient {
   bool accumulate = false;
   bool adds_to_earlier = false;  // `out` holds an earlier backward's gradient.
   std::function<void()> then;    // Runs once it and all before it are averaged, unless it is last.
+
+  // Mixed precision's choice, or else its own dtype.
+  c10::ScalarType sent_as() const {
+    return parameter->reduced_as != parameter->dtype ? parameter->reduced_as : dtype;
+  }
 };
 
 // Reduces gradients in a fixed order, a bucket at a time, as they arrive. A large gradient spans

@@ -5,6 +5,7 @@
 #include "csrc/device/no_dispatch_guard.h"
 #include "csrc/runtime/activity.h"
 #include "csrc/tensor/geometry.h"
+#include "csrc/transport/interrupts.h"
 
 namespace lazyshard {
 namespace {
@@ -25,10 +26,17 @@ void Gatherer::note_use(Shard& shard) {
   if (!std::exchange(shard.used, true)) {
     shard.first_use = ++clock_;
   }
-  if (!std::exchange(voted_, true)) {
+  if (!must_request() && !std::exchange(voted_, true)) {
     vote_.cast();
   }
-  notice_edits(shard);
+}
+
+// A wait that was given up, or that a signal handler has paused, leaves the plan and the window in
+// the middle of a change. A request needs neither.
+bool Gatherer::must_request() const {
+  const Fault fault = channel_.fault();
+  return channel_.size() > 1 &&
+         (is_in_signal_handler() || (fault != Fault::kNone && fault <= kReadable));
 }
 
 // In a scope the owners write in place, so there only a versioned request is safe.
@@ -58,13 +66,17 @@ Gatherer::Source Gatherer::fetch(Shard& shard) {
   count_received(shard, shard.dtype);
   const UnplannedLane::Target target{&shard, 0, shard.dtype};
   const Activity waiting("gather", shard.name, &shard.counters->gather_wait_ns);
+  const Fault tolerated = channel_.fault();
   const TransferPtr transfer = unplanned_.fetch({&target, 1}, buffer);
-  lock_.while_waiting([&] { channel_.await(*transfer, kReading); });
+  lock_.while_waiting([&] { channel_.await(*transfer, kReading, {}, tolerated); });
   return {span_of(buffer).data, shard.dtype, nullptr, buffer};
 }
 
 Gatherer::Source Gatherer::find(Shard& shard, c10::ScalarType dtype) {
   Unit* unit = shard.unit;
+  if (must_request()) {
+    return fetch(shard);
+  }
   if (is_mapped(shard)) {
     count_mapped(*unit);
     return in_mapping(shard);
@@ -88,6 +100,29 @@ at::Tensor Gatherer::copy_from(const Source& source, const Shard& shard, c10::Sc
                     /*copy=*/!source.own.defined() && same_storage(ordered, found));
 }
 
+void Gatherer::attach(LazyStorage& storage, Shard& shard, c10::ScalarType dtype, bool writable) {
+  LazyStorage::Pinned& pinned = storage.pinned;
+  const int64_t edition = shard.edition;
+  Source source = find(shard, dtype);
+  const auto done = c10::make_scope_exit([&] {
+    if (source.unit != nullptr) {
+      unpin_unit(*source.unit);
+    }
+  });
+  if (pinned.count > 0) {  // Another thread attached it while this one waited.
+    return;
+  }
+  pinned.edition = edition;
+  if (writable || source.own.defined() || source.dtype != dtype || shard.layout.reorders()) {
+    pinned.copy = copy_from(source, shard, dtype);
+    shard.counters->add_gathered(static_cast<int64_t>(storage.nbytes()));
+    storage.attach(span_of(pinned.copy).data);
+  } else {
+    pinned.unit = std::exchange(source.unit, nullptr);
+    storage.attach(source.data);
+  }
+}
+
 void Gatherer::pin(LazyStorage& storage, Shard& shard, c10::ScalarType dtype, bool writable) {
   LazyStorage::Pinned& pinned = storage.pinned;
   const NoDispatchGuard hidden;
@@ -95,28 +130,25 @@ void Gatherer::pin(LazyStorage& storage, Shard& shard, c10::ScalarType dtype, bo
   shard.read_in_full = shard.read_in_full || dtype == shard.dtype;
   shard.wanted_as = shard.read_in_full ? shard.dtype : dtype;
   if (pinned.count == 0 && !storage.is_plain()) {
-    Source source = find(shard, dtype);
-    const auto done = c10::make_scope_exit([&] {
-      if (source.unit != nullptr) {
-        unpin_unit(*source.unit);
-      }
-    });
-    if (pinned.count > 0) {
-      // Another thread attached it while this one waited.
-    } else if (writable || source.own.defined() || source.dtype != dtype ||
-               shard.layout.reorders()) {
-      pinned.copy = copy_from(source, shard, dtype);
-      shard.counters->add_gathered(static_cast<int64_t>(storage.nbytes()));
-      storage.attach(span_of(pinned.copy).data);
-    } else {
-      pinned.unit = std::exchange(source.unit, nullptr);
-      storage.attach(source.data);
-    }
-  }
-  if (pinned.unit != nullptr || pinned.copy.defined()) {
-    (pinned.unit != nullptr ? pinned.unit->window->streams() : pinned.streams).note(shard.device);
+    attach(storage, shard, dtype, writable);
   }
   ++pinned.count;
+  // Another thread may have held it since before a write, or hold it in memory that others share.
+  if (!storage.is_plain() &&
+      (pinned.edition != shard.edition || (writable && !pinned.copy.defined()))) {
+    try {
+      refresh(storage, shard, dtype);
+    } catch (...) {
+      unpin(storage, shard);
+      throw;
+    }
+  }
+  if (writable) {
+    pinned.holder = std::this_thread::get_id();
+  }
+  if (pinned.unit != nullptr || pinned.copy.defined()) {
+    (pinned.copy.defined() ? pinned.streams : pinned.unit->window->streams()).note(shard.device);
+  }
 }
 
 void Gatherer::unpin(LazyStorage& storage, Shard& shard) {
@@ -129,7 +161,9 @@ void Gatherer::unpin(LazyStorage& storage, Shard& shard) {
   }
   if (pinned.unit != nullptr) {
     unpin_unit(*std::exchange(pinned.unit, nullptr));
-  } else if (pinned.copy.defined()) {
+  }
+  pinned.holder = {};
+  if (pinned.copy.defined()) {
     if (poisons_buffers()) {
       pinned.streams.overtake(shard.device);
       poison(pinned.copy);
@@ -139,33 +173,30 @@ void Gatherer::unpin(LazyStorage& storage, Shard& shard) {
   }
 }
 
-void Gatherer::refresh(ShardedStorage& storage) {
-  if (storage.pinned.copy.defined()) {
-    storage.pinned.streams.overtake(storage.device());
-    storage.pinned.copy.copy_(copy_of(storage.shard()));
+// An op that is running goes on with the memory that it has, which stays pinned.
+void Gatherer::refresh(LazyStorage& storage, Shard& shard, c10::ScalarType dtype) {
+  LazyStorage::Pinned& pinned = storage.pinned;
+  const int64_t edition = shard.edition;
+  const at::Tensor values = copy_of(shard);
+  if (pinned.copy.defined()) {
+    pinned.streams.overtake(storage.device());
+    pinned.copy.copy_(values);
+  } else {
+    pinned.copy = values.to(dtype);
+    shard.counters->add_gathered(static_cast<int64_t>(storage.nbytes()));
+    storage.attach(span_of(pinned.copy).data);
   }
+  pinned.edition = edition;
 }
 
 at::Tensor Gatherer::copy_of(Shard& shard) {
-  notice_edits(shard);
-  if (!is_mapped(shard)) {
+  const GatheredBytes counted(shard.counters, shard.whole_bytes());
+  if (!is_mapped(shard) || must_request()) {
     return copy_from(fetch(shard), shard, shard.dtype);
   }
   ++shard.counters->gathers;
   ++shard.counters->planned_gathers;
   return copy_from(in_mapping(shard), shard, shard.dtype);
-}
-
-void Gatherer::notice_edits(Shard& shard) {
-  if (!shard.edits || shard.edits->current_version() == shard.edits_seen) {
-    return;
-  }
-  shard.edits_seen = shard.edits->current_version();
-  shard.norm.reset();
-  shard.settled_version = -1;
-  if (shard.unit != nullptr && shard.unit->buffer.defined()) {
-    shard.unit->versions[shard.seat] = -1;
-  }
 }
 
 // Nothing moves, but the unit in use is counted as gathered so that stats read alike everywhere.
@@ -219,7 +250,7 @@ bool Gatherer::pin_unit(Unit& unit, Shard& shard, c10::ScalarType dtype) {
       continue;
     }
     shard.wanted_as = shard.read_in_full ? shard.dtype : dtype;
-    unit.versions[shard.seat] = -1;
+    unit.editions[shard.seat] = -1;
     start_gather(unit, std::exchange(slot, -1));
   }
   ++unit.pins;
@@ -307,7 +338,7 @@ void Gatherer::start_gather(Unit& unit, int slot) {
   const Activity gathering("gather", unit.name);
   unit.window->streams().overtake(unit.parcel.device());
   if (slot >= 0 && unit.pins == 0 && is_settled(unit)) {
-    unit.arriving = planned_.claim(slot, unit.buffer);
+    unit.arriving = channel_.naming_losses([&] { return planned_.claim(slot, unit.buffer); });
   }
   unit.slot = unit.arriving ? slot : -1;
   if (unit.arriving) {
@@ -325,7 +356,7 @@ void Gatherer::start_gather(Unit& unit, int slot) {
   unit.unused = true;
   arriving_.push_back(&unit);
   for (const auto& [shard, offset, dtype] : targets) {
-    unit.versions[shard->seat] = shard->now.stamp.version;
+    unit.editions[shard->seat] = shard->edition;
     unit.dtypes[shard->seat] = dtype;
     count_received(*shard, dtype);
   }

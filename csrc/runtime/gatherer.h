@@ -20,17 +20,14 @@ class Gatherer {
   // is a private copy.
   void pin(LazyStorage& storage, Shard& shard, c10::ScalarType dtype, bool writable);
   void unpin(LazyStorage& storage, Shard& shard);
-  // Brings a pinned copy up to date after a write.
-  void refresh(ShardedStorage& storage);
+  // Gives a pinned storage a copy of its own, with the present values.
+  void refresh(LazyStorage& storage, Shard& shard, c10::ScalarType dtype);
 
   // The whole tensor in a new flat buffer, in memory order.
   at::Tensor copy_of(Shard& shard);
 
   // Whether a read finds all of `shard` on this rank, at an address that it keeps.
   bool stays_in_place(const Shard& shard) const { return channel_.size() == 1 && is_mapped(shard); }
-
-  // Forgets what was cached of a shard that the user has edited through local_shard.
-  void notice_edits(Shard& shard);
 
   // Waits for every gather that this rank has started.
   void finish_arrivals();
@@ -54,8 +51,10 @@ class Gatherer {
     at::Tensor own{};      // Defined if it is in a buffer of its own.
   };
 
+  void attach(LazyStorage& storage, Shard& shard, c10::ScalarType dtype, bool writable);
   void note_use(Shard& shard);
   bool in_scope() const { return phase_ == Phase::kScope || paused_; }
+  bool must_request() const;
   Source find(Shard& shard, c10::ScalarType dtype);
   Source in_mapping(const Shard& shard) const;
   Source fetch(Shard& shard);

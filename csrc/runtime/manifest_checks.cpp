@@ -124,8 +124,7 @@ std::string find_problem(const Team& team, const Manifest& manifest) {
     const auto& [name, tensor, spec, used_as] = named;
     const NamedTensor& first = manifest.parameters.front();
     const ShardedStorage* storage = ShardedStorage::of(tensor);
-    if (tensor.layout() != at::kStrided || tensor.is_nested() || tensor.is_quantized() ||
-        tensor.key_set().has(c10::DispatchKey::Python)) {
+    if (!is_ordinary(tensor)) {
       return name + " is not an ordinary dense tensor. Pass it in `ignore`";
     }
     if (tensor.is_meta() && !manifest.device) {
@@ -150,6 +149,11 @@ std::string find_problem(const Team& team, const Manifest& manifest) {
         size > manifest.max_gathered_bytes.value_or(size)) {
       return c10::str(name, " takes ", size, " bytes when gathered. Raise max_gathered_bytes (",
                       *manifest.max_gathered_bytes, ") to at least that");
+    }
+  }
+  for (const NamedTensor& named : manifest.replicas) {
+    if (!is_ordinary(named.tensor)) {
+      return named.name + " is not an ordinary dense tensor. Pass it in `ignore`";
     }
   }
   return find_overlap(manifest.parameters);

@@ -13,7 +13,8 @@ enum ReplicaFlag { kReplicaAlive, kReplicaMissing, kDenseGrad, kSparseGrad, kRep
 // A host tensor that the all-reduce may overwrite.
 at::Tensor contribution(const at::Tensor& parameter, bool sparse) {
   const at::Tensor& grad = parameter.grad();
-  const at::TensorOptions options = parameter.options().device(at::kCPU);
+  const at::TensorOptions options = parameter.options().device(at::kCPU).dtype(
+      parameter.grad_dtype().value_or(parameter.scalar_type()));
   if (!sparse) {
     at::Tensor sum = at::zeros(parameter.sizes(), options);
     return grad.defined() ? sum.add_(grad.cpu()) : sum;

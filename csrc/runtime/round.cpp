@@ -75,7 +75,7 @@ Round::~Round() { team_->ledger().end_write(accumulating_); }
 void Round::fail_over(const Leaf& leaf, bool odd, std::string_view before, std::string_view after) {
   const std::string who = team_->mesh().first_text(odd ? std::to_string(team_->job_rank()) : "");
   const std::string name = team_->mesh().first_text(leaf.shard ? leaf.shard->name : "");
-  team_->channel().fail(c10::str(name, before, who, after));
+  team_->channel().fail(c10::str(name, before, who, after), Fault::kDisagreement);
 }
 
 // Decides where a leaf's average goes. Every rank comes here for the same leaves.
@@ -97,10 +97,37 @@ void Round::prepare(Leaf& leaf) {
     team_->begin_write_in_place({&shard, 1}, kBackward);
     accumulating_.push_back(shard);
     gradient.out = shard->now.data;
-    gradient.accumulate = gradient.adds_to_earlier = true;
-  } else if (leaf.tensor.grad().defined()) {  // As under DDP, a plain one is averaged with the new.
-    add_gradient(gradient.dense, flat_gradient(leaf.tensor.grad(), leaf.tensor));
-    streams_[leaf.shard->device].note(leaf.shard->device);
+    gradient.accumulate = gradient.adds_to_earlier = leaf.taken = true;
+  } else if (!gradient.awaited) {
+    take_plain_grad(leaf);
+  }
+}
+
+// Returns whether the program has assigned or written `.grad` since the last look.
+bool Round::look_at_grad(Leaf& leaf) {
+  const at::Tensor& grad = leaf.tensor.grad();
+  const uint32_t version = grad.defined() && !grad.is_inference() ? grad._version() : 0;
+  const bool changed = !grad.is_same(leaf.found) || version != leaf.found_version;
+  leaf.found = grad;
+  leaf.found_version = version;
+  return changed;
+}
+
+// As under DDP, what `.grad` holds when the new gradient comes is averaged with it. A layer's
+// backward may have put its own there.
+void Round::take_plain_grad(Leaf& leaf) {
+  const bool changed = look_at_grad(leaf);
+  leaf.disturbed = leaf.disturbed || (changed && leaf.taken);
+  if (!leaf.taken && leaf.found.defined()) {
+    TORCH_CHECK(
+        !leaf.found.key_set().has(c10::DispatchKey::Python), "lazyshard: on rank ",
+        team_->job_rank(), ", the .grad of ", leaf.shard->name,
+        " is a tensor subclass, which cannot be averaged. Set it to None before backward().");
+    streams_[leaf.shard->device].overtake(leaf.shard->device);
+    add_gradient(leaf.gradient.started ? leaf.late : leaf.gradient.dense,
+                 flat_gradient(leaf.found, leaf.tensor));
+    leaf.taken = true;
+    leaf.arrived = leaf.arrived || changed || leaf.gradient.awaited;
   }
 }
 
@@ -112,6 +139,10 @@ void Round::arrive(Leaf& leaf, const at::Tensor& grad) {
   TORCH_CHECK(!grad.key_set().has(c10::DispatchKey::Python), "lazyshard: on rank ",
               team_->job_rank(), ", the gradient of ", leaf.shard->name,
               " is a tensor subclass, which cannot be averaged. Use torch.autograd.grad.");
+  TORCH_CHECK(leaf.tensor.grad_dtype() || grad.element_size() <= size_of(leaf.gradient.dtype),
+              "lazyshard: on rank ", team_->job_rank(), ", the gradient of ", leaf.shard->name,
+              " is ", grad.scalar_type(),
+              " and its grad_dtype is None. Set grad_dtype to that dtype.");
   const at::Tensor seen =
       c10::impl::dispatch_mode_enabled()
           ? as_modes_expect(grad, leaf.tensor, leaf.arrived || leaf.tensor.grad().defined())
@@ -120,6 +151,9 @@ void Round::arrive(Leaf& leaf, const at::Tensor& grad) {
   const at::Tensor flat = flat_gradient(seen, leaf.tensor);
   const std::lock_guard lock(mutex_);
   streams_[leaf.shard->device].overtake(leaf.shard->device);  // A bucket starts from any of them.
+  if (leaf.planned) {
+    take_plain_grad(leaf);
+  }
   add_gradient(leaf.planned && !leaf.gradient.started ? leaf.gradient.dense : leaf.late, flat);
   leaf.arrived = true;
   ++leaf.arrivals;
@@ -130,7 +164,8 @@ void Round::arrive(Leaf& leaf, const at::Tensor& grad) {
 std::vector<bool> Round::closing_flags(const std::vector<Leaf*>& leaves) const {
   std::vector<bool> flags;
   for (const Leaf* leaf : leaves) {
-    flags.insert(flags.end(), {leaf->arrived, leaf->late.defined()});
+    flags.insert(flags.end(),
+                 {leaf->arrived, leaf->late.defined() || leaf->written, leaf->disturbed});
   }
   flags.insert(flags.end(), {!team_->wants_gradient_norms(), failing_});
   return flags;
@@ -153,10 +188,24 @@ void Round::finish(bool completed) {
       leaf.shard->used = leaf.shard->read_in_full = false;
     }
   }
-  for (auto& [device, streams] : streams_) {
-    streams.overtake(device);
-  }
-  team_->channel().or_fail(kBackward, [&] { buckets_->finish(); });
+  team_->channel().or_fail(kBackward, [&] {
+    for (Leaf& leaf : leaves_) {
+      if (failing_ || !leaf.shard || leaf.local || leaf.stepped || !leaf.tensor.is_leaf()) {
+        continue;
+      }
+      if (leaf.planned) {
+        take_plain_grad(leaf);
+      } else if (look_at_grad(leaf) && !leaf.found.is_same(leaf.kept)) {
+        leaf.disturbed = leaf.kept.defined();
+        leaf.written = leaf.found.defined() && leaf.tensor.requires_grad();
+        leaf.arrived = leaf.arrived || leaf.written;
+      }
+    }
+    for (auto& [device, streams] : streams_) {
+      streams.overtake(device);
+    }
+    buckets_->finish();
+  });
   const std::vector<bool> flags =
       team_->fence("the end of backward()", Phase::kForward, closing_flags(leaves));
   if (flags.back()) {
@@ -181,6 +230,11 @@ void Round::finish(bool completed) {
                 " more of its gradient came from a nested backward. Checkpoint with "
                 "use_reentrant=False, or step after backward().");
     }
+    if (flags[index * kClosingFlags + kDisturbed] && flags[index * kClosingFlags + kArrived]) {
+      fail_over(leaf, leaf.disturbed, " had its .grad replaced or written on rank ",
+                " while backward() was averaging it. Return that term from the backward, or edit "
+                ".grad afterwards.");
+    }
     leaf.arrived = flags[index * kClosingFlags + kArrived] && !leaf.stepped;
     if (leaf.shard && flags[index * kClosingFlags + kArrived]) {
       leaf.shard->comes_late =
@@ -202,6 +256,7 @@ void Round::reduce_late(const std::vector<Leaf*>& leaves) {
   std::vector<Gradient*> gradients;
   for (Leaf* leaf : leaves) {
     if (!leaf->planned) {
+      leaf->gradient.awaited = false;
       prepare(*leaf);
     }
     if (leaf->late.defined()) {
@@ -220,12 +275,20 @@ Shard& Round::publish(Leaf& leaf) {
   if (!leaf.kept.defined()) {
     at::Tensor out = leaf.gradient.out;
     if (!out.defined()) {
-      out = allocate_elements(0, parameter.dtype, parameter.device, parameter.offloaded);
+      out = allocate_elements(0, leaf.gradient.dtype, parameter.device, parameter.offloaded);
     }
     auto shard = std::make_shared<Shard>("the gradient of " + parameter.name, parameter.layout,
                                          std::move(out), parameter.device, parameter.counters);
-    leaf.tensor.mutable_grad() =
+    const at::Tensor average =
         team_->create(std::move(shard), leaf.tensor.sizes(), leaf.tensor.strides(), kBackward);
+    // The program may hold the tensor that it put there.
+    const at::Tensor& held = leaf.found;
+    const bool keeps_identity = held.defined() && is_ordinary(held) && !held.requires_grad() &&
+                                !held.is_inference() && !parameter.grad_is_aliased;
+    if (keeps_identity) {
+      rebind(held, average);
+    }
+    leaf.tensor.mutable_grad() = keeps_identity ? held : average;
   }
   parameter.unsynced = false;
   Shard& gradient = ShardedStorage::of(leaf.tensor.grad())->shard();
@@ -249,6 +312,14 @@ void Round::publish_all(bool with_norms) {
     for (size_t index = 0; index < shards.size(); ++index) {
       shards[index]->norm = norms[index];
     }
+  }
+  std::ranges::for_each(leaves_, restore_aliased_grad);
+}
+
+// A `.grad` that is a view of the program's own buffer stays one, and so stays whole.
+void Round::restore_aliased_grad(Leaf& leaf) {
+  if (leaf.arrived && leaf.shard->grad_is_aliased && leaf.found.defined()) {
+    leaf.tensor.mutable_grad() = leaf.found.copy_(plain_copy(leaf.tensor.grad()));
   }
 }
 

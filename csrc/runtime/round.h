@@ -40,14 +40,19 @@ class Round {
   static constexpr std::string_view kBackward = "backward()";
 
   // What each rank says of each leaf when its gradient should be complete.
-  enum Closing { kArrived, kLate, kClosingFlags };
+  enum Closing { kArrived, kLate, kDisturbed, kClosingFlags };
 
   struct Leaf {
     at::Tensor tensor;
     ShardPtr shard;
     std::unique_ptr<Intake> intake;
     Gradient gradient;
-    at::Tensor kept;  // The sharded `.grad` that this round adds to.
+    at::Tensor kept;   // The sharded `.grad` that this round adds to.
+    at::Tensor found;  // `.grad` as this round last saw it,
+    uint32_t found_version = 0;
+    bool taken = false;      // whether that is part of the average,
+    bool disturbed = false;  // and whether the program has changed it since.
+    bool written = false;    // No rank expected a gradient, and the backward has assigned one.
     at::Tensor late;
     int arrivals = 0;
     bool local = false;
@@ -65,12 +70,15 @@ class Round {
   [[noreturn]] void fail_over(const Leaf& leaf, bool odd, std::string_view before,
                               std::string_view after);
   void prepare(Leaf& leaf);
+  static bool look_at_grad(Leaf& leaf);
+  void take_plain_grad(Leaf& leaf);
   void plan_early_steps();
   void arrive(Leaf& leaf, const at::Tensor& grad);
   void step_early(const std::vector<Leaf*>& leaves);
   std::vector<bool> closing_flags(const std::vector<Leaf*>& leaves) const;
   void reduce_late(const std::vector<Leaf*>& leaves);
   Shard& publish(Leaf& leaf);
+  static void restore_aliased_grad(Leaf& leaf);
   void publish_all(bool with_norms);
 
   std::shared_ptr<Team> team_;

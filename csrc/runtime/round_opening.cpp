@@ -68,11 +68,23 @@ void Round::survey(const Backward& backward) {
     Shard& shard = *leaf.shard;
     shard.starting = shard.starting && shard.unfilled;
     leaf.gradient.parameter = &shard;
+    leaf.gradient.dtype = shard.dtype;
     leaf.gradient.collectives = shard.unit != nullptr ? shard.unit->collectives : nullptr;
     if (!tensor.is_leaf()) {
       continue;
     }
     const at::Tensor& grad = tensor.grad();
+    look_at_grad(leaf);
+    leaf.gradient.dtype =
+        tensor.grad_dtype().value_or(grad.defined() ? grad.scalar_type() : shard.dtype);
+    if (leaf.gradient.dtype != shard.dtype) {
+      team_->ledger().remark(shard, "the choice of grad_dtype",
+                             static_cast<uint64_t>(leaf.gradient.dtype));
+    }
+    if (!shard.unsynced) {  // Autograd's own gradients may be views of one another.
+      shard.grad_is_aliased = grad.defined() && is_ordinary(grad) && source_of(grad) == nullptr &&
+                              grad.is_non_overlapping_and_dense() && grad.storage().use_count() > 1;
+    }
     leaf.local = tensor.requires_grad() && backward.local.contains(tensor.unsafeGetTensorImpl());
     leaf.arrived = !leaf.local && shard.unsynced && grad.defined();
     if (!tensor.requires_grad() || leaf.local) {
@@ -83,9 +95,9 @@ void Round::survey(const Backward& backward) {
     leaf.gradient.awaited = existing ? graph.count(existing.get()) > 0 : shard.used;
     // With several parameters on one storage, the backward may have finished with only one.
     leaf.steps_early = backward.stepped.contains(tensor.unsafeGetTensorImpl()) &&
-                       !shard.comes_late.value_or(nests) && !shard.tied &&
+                       !shard.comes_late.value_or(nests) && !shard.tied && !shard.grad_is_aliased &&
                        !has_accumulation_hook(tensor);
-    if (lines_up(grad, tensor) && grad.dtype() == tensor.dtype()) {
+    if (lines_up(grad, tensor) && grad.scalar_type() == leaf.gradient.dtype) {
       leaf.kept = grad;
     }
   }

@@ -37,13 +37,14 @@ void Round::step_early(const std::vector<Leaf*>& leaves) {
     std::vector<at::Tensor> parameters;
     for (size_t index = 0; !flags.back() && index < leaves.size(); ++index) {
       Leaf& leaf = *leaves[index];
-      if (flags[index * kClosingFlags + kArrived] && !flags[index * kClosingFlags + kLate]) {
+      if (flags[index * kClosingFlags + kArrived] && !flags[index * kClosingFlags + kLate] &&
+          !flags[index * kClosingFlags + kDisturbed]) {
         Shard* shard = &publish(leaf);
         if (std::erase(accumulating_, shard) > 0) {
           team_->end_write({&shard, 1});
         }
         leaf.stepped = true;
-        leaf.kept = leaf.gradient.out = at::Tensor();
+        leaf.kept = leaf.found = leaf.gradient.out = at::Tensor();
         parameters.push_back(leaf.tensor);
       }
     }

@@ -58,7 +58,7 @@ void enter_scope(std::string_view topic, c10::ArrayRef<at::Tensor> tensors) {
 }
 
 void enter_step(c10::ArrayRef<at::Tensor> parameters) {
-  enter_scope("optimizer.step()", parameters);
+  enter_scope(Team::kStep, parameters);
   const auto is_unsynced = [](const at::Tensor& parameter) {
     const ShardedStorage* storage = ShardedStorage::of(parameter);
     return storage != nullptr && storage->shard().unsynced;
@@ -98,6 +98,12 @@ void leave_scope(bool completed) {
   for_all(scope.teams, [&](const auto& team) { team->leave_scope(completed); });
 }
 
+void before_collective(c10d::ProcessGroup& group, std::string_view op) {
+  for (const auto& team : working_teams()) {
+    team->before_collective(op, [&] { return job_ranks_of(group); });
+  }
+}
+
 void suspend_scopes() {
   std::vector<Scope> scopes = open_scopes;
   try {
@@ -122,6 +128,8 @@ void resume_scopes(bool completed) {
   }
   open_scopes.resize(scopes.size());  // Empty ones, for the callers that are unwinding to close.
 }
+
+int64_t count_open_rounds() { return std::ssize(open_rounds); }
 
 void begin_backward(const Backward& backward) {
   suspend_scopes();

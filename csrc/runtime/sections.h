@@ -16,6 +16,9 @@ void enter_scope(std::string_view topic);
 // Closes this thread's innermost scope.
 void leave_scope(bool completed);
 
+// This thread is about to start a collective of the program's own.
+void before_collective(c10d::ProcessGroup& group, std::string_view op);
+
 // Steps out of all of this thread's scopes, as for an optimizer's closure, and back in.
 void suspend_scopes();
 void resume_scopes(bool completed);
@@ -23,5 +26,7 @@ void resume_scopes(bool completed);
 // A round on every team that has parameters. One thread at a time.
 void begin_backward(const Backward& backward);
 void end_backward(bool completed);
+// How many of this thread's have begun and not ended.
+int64_t count_open_rounds();
 
 }  // namespace lazyshard

@@ -1,11 +1,8 @@
 #include "csrc/runtime/team.h"
 
-#include <c10/core/DeviceGuard.h>
-#include <c10/util/ScopeExit.h>
 #include <pthread.h>
 
 #include "csrc/device/no_dispatch_guard.h"
-#include "csrc/runtime/activity.h"
 #include "csrc/transport/scatter.h"
 
 namespace lazyshard {
@@ -31,8 +28,10 @@ Team::Team(const Groups& groups, c10::Device device)
 
 Team::~Team() { mesh_.close(); }
 
+bool Team::is_forked() const { return process_ != fork_depth(); }
+
 void Team::check_process() const {
-  TORCH_CHECK(process_ == fork_depth(), "lazyshard: a process forked from rank ", job_rank(),
+  TORCH_CHECK(!is_forked(), "lazyshard: a process forked from rank ", job_rank(),
               " used a sharded tensor. Give it a plain copy, from lazyshard.full_tensor(t).");
 }
 
@@ -48,27 +47,57 @@ void Team::refuse_capture(c10::Device device, std::string_view doing, std::strin
 
 std::unique_lock<TeamLock> Team::lock() {
   check_process();
+  TORCH_CHECK(!is_in_signal_handler(), "lazyshard: a signal handler on rank ", job_rank(),
+              " ran while that rank waited for the others, so it may only read sharded tensors. "
+              "Let it set a flag, and act on that between steps.");
   return std::unique_lock(mutex_);
 }
 
 std::unique_lock<TeamLock> Team::lock_to_read() {
   check_process();
   mutex_.lock_to_read();
+  if (scope_depth_ > 0 && !in_scope() && !mutex_.is_nested()) {
+    await_end_of_scope();
+  }
   return {mutex_, std::adopt_lock};
 }
 
+// In a scope the owners write in place, so the version that another thread asks for may be gone.
+// But a scope that has stopped writing may be waiting for this very thread. Then the read goes
+// ahead, and the stamps make it right or an error.
+void Team::await_end_of_scope() {
+  using Clock = std::chrono::steady_clock;
+  constexpr std::chrono::seconds kPatience{1};
+  int64_t writes = -1;
+  Clock::time_point deadline;
+  while (scope_depth_ > 0 && shared_epoch_ != ledger_.epoch() && !is_in_signal_handler()) {
+    if (std::exchange(writes, ledger_.writes()) != ledger_.writes() || overwriting_) {
+      deadline = Clock::now() + kPatience;
+    } else if (Clock::now() > deadline) {
+      shared_epoch_ = ledger_.epoch();
+    }
+    mutex_.unlock();
+    std::this_thread::sleep_for(std::chrono::microseconds(200));
+    mutex_.lock_to_read();
+  }
+}
+
 void Team::handle(int source, const Message& message) {
-  if (message.type == Message::Type::kNudge) {
-    planned_.handle_nudge(message);
-  } else if (message.type == Message::Type::kRead || message.type == Message::Type::kNorm) {
+  if (message.type == Message::Type::kRead || message.type == Message::Type::kNorm) {
     unplanned_.handle(source, message);
+  } else if (channel_.failed()) {
+    return;
+  } else if (message.type == Message::Type::kNudge) {
+    planned_.handle_nudge(message);
+  } else if (message.type == Message::Type::kEdited) {
+    edits_.handle(source, message);
   } else {
     vote_.handle(message);
   }
 }
 
 void Team::release(Shard& shard) noexcept {
-  if (process_ == fork_depth()) {  // After a fork, the ledger's lock may be held by nobody.
+  if (!is_forked()) {  // After a fork, the ledger's lock may be held by nobody.
     ledger_.release(shard);
   }
 }
@@ -79,6 +108,7 @@ void Team::pin(LazyStorage& storage, Shard& shard, c10::ScalarType dtype, bool w
     refuse_capture(shard.device, "reads", shard.name);
   }
   retired_bytes_ += in_scope() ? shard.chunk_bytes() : 0;
+  edits_.look(&shard);
   gatherer_.pin(storage, shard, dtype, writable);
 }
 
@@ -99,7 +129,7 @@ c10::intrusive_ptr<CastStorage> Team::cast(ShardedStorage& source, c10::ScalarTy
 }
 
 void Team::make_plain(CastStorage& cast) {
-  const auto held = lock();
+  const auto held = is_in_signal_handler() ? lock_to_read() : lock();
   const NoDispatchGuard hidden;
   if (!cast.is_plain()) {
     Shard& shard = cast.source().shard();
@@ -127,6 +157,7 @@ at::Tensor Team::copy_of(Shard& shard) {
     refuse_capture(shard.device, "reads", shard.name);
   }
   retired_bytes_ += in_scope() ? shard.chunk_bytes() : 0;
+  edits_.look(&shard);
   return gatherer_.copy_of(shard);
 }
 
@@ -137,7 +168,7 @@ std::vector<double> Team::norms(std::span<Shard* const> shards, double order) {
   std::vector<std::optional<double>> known;
   for (Shard* shard : shards) {
     refuse_capture(shard->device, "takes the norm of", shard->name);
-    gatherer_.notice_edits(*shard);
+    edits_.look(shard);
     wants_gradient_norms_ = wants_gradient_norms_ || (order == 2 && shard->is_gradient);
     if (!known.emplace_back(order == 2 ? shard->norm : std::nullopt)) {
       unknown.push_back(shard);
@@ -157,15 +188,16 @@ std::vector<double> Team::norms(std::span<Shard* const> shards, double order) {
 }
 
 at::Tensor Team::create(ShardPtr shard, c10::IntArrayRef sizes, c10::IntArrayRef strides,
-                        std::string_view op) {
+                        std::string_view op, const Operands& operands, size_t item) {
   const auto held = lock();
   const NoDispatchGuard hidden;
+  channel_.check();
   refuse_capture(shard->device, "makes", shard->name);
   if (!shard->device.is_cpu()) {
     device_ = shard->device;
   }
   shard->temporary = in_scope();
-  ledger_.add(shard, op);
+  ledger_.add(shard, op, operands, item);
   unplanned_.catch_up();
   const c10::ScalarType dtype = shard->dtype;
   return make_lazy_tensor(
@@ -174,7 +206,7 @@ at::Tensor Team::create(ShardPtr shard, c10::IntArrayRef sizes, c10::IntArrayRef
 }
 
 void Team::write(std::span<ShardedStorage* const> targets, std::string_view op,
-                 c10::function_ref<void()> body) {
+                 const Operands& operands, c10::function_ref<void()> body) {
   const auto held = lock();
   const NoDispatchGuard hidden;
   channel_.check();
@@ -184,9 +216,13 @@ void Team::write(std::span<ShardedStorage* const> targets, std::string_view op,
   const bool scoped = in_scope();
   std::vector<Shard*> shards;
   for (ShardedStorage* target : targets) {
-    shards.push_back(&target->shard());
-    make_casts_plain(target->shard());
-    retired_bytes_ += scoped ? 0 : shards.back()->chunk_bytes();
+    Shard& shard = *shards.emplace_back(&target->shard());
+    TORCH_CHECK(!shard.writing, "lazyshard: rank ", job_rank(), " wrote to ", shard.name,
+                " while backward() was adding to it. Return that term from the backward, or set "
+                ".grad to None before each backward().");
+    edits_.look(&shard);
+    make_casts_plain(shard);
+    retired_bytes_ += scoped ? 0 : shard.chunk_bytes();
   }
   const Phase phase = gatherer_.phase();
   const bool fenced = retired_bytes_ > kRetireBudget;
@@ -196,20 +232,49 @@ void Team::write(std::span<ShardedStorage* const> targets, std::string_view op,
   if (size() == 1) {
     gatherer_.finish_arrivals();  // Nobody else reads, so the write goes in place.
   }
-  {
-    const auto end = c10::make_scope_exit([&] { ledger_.end_write(shards); });
-    ledger_.begin_write(shards, op, /*in_place=*/scoped || fenced || size() == 1);
+  std::exception_ptr error;
+  try {
+    ledger_.begin_write(shards, op, /*in_place=*/scoped || fenced || size() == 1, operands);
     body();
     for (Shard* shard : shards) {
       match_replicas(*shard, op);
     }
+  } catch (...) {
+    error = std::current_exception();
+    ledger_.fail_write(shards);
   }
-  unplanned_.catch_up();
-  if (fenced && !scoped) {
+  end_write(shards);
+  if (fenced && !scoped && !channel_.failed()) {
     fence("the end of a write", phase);
   }
+  if (error) {
+    std::rethrow_exception(error);
+  }
   for (ShardedStorage* target : targets) {
-    gatherer_.refresh(*target);
+    const std::thread::id holder = target->pinned.holder;
+    if (scoped && holder != std::thread::id()) {
+      written_while_held_.push_back(c10::intrusive_ptr<ShardedStorage>::reclaim_copy(target));
+    }
+    if (!scoped || holder == std::this_thread::get_id()) {  // In a scope no rank may read alone.
+      refresh_held(*target);
+    }
+  }
+}
+
+// Raw pointers into a pinned copy see a write without another pin.
+void Team::refresh_held(ShardedStorage& storage) {
+  if (storage.pinned.holder != std::thread::id()) {
+    const NoDispatchGuard hidden;
+    gatherer_.refresh(storage, storage.shard(), storage.shard().dtype);
+  }
+}
+
+void Team::retire(int64_t bytes) {
+  constexpr int64_t kBookkeeping = 1024;
+  const auto held = lock();
+  retired_bytes_ += bytes + kBookkeeping;
+  if (retired_bytes_ > kRetireBudget) {
+    fence("an assignment", gatherer_.phase());
   }
 }
 
@@ -230,120 +295,6 @@ void Team::end_write(std::span<Shard* const> shards) {
   const auto held = lock();
   ledger_.end_write(shards);
   unplanned_.catch_up();
-}
-
-std::vector<bool> Team::fence(std::string_view topic, Phase next, std::vector<bool> flags) {
-  const auto held = lock();
-  const NoDispatchGuard hidden;
-  const Activity meeting("fence at", topic);
-  channel_.check();
-  refuse_capture(device_, "is at", topic);
-  return channel_.or_fail(topic, [&] { return hold_fence(topic, next, std::move(flags)); });
-}
-
-std::vector<bool> Team::hold_fence(std::string_view topic, Phase next, std::vector<bool> flags) {
-  const std::optional<uint64_t> trace = paused_ ? std::nullopt : gatherer_.end_stretch();
-  gatherer_.finish_arrivals();
-  const Ledger::Account account = ledger_.open_fence();
-  unplanned_.catch_up();
-  mesh_.reach_fence(topic);
-
-  const auto callers = std::ssize(flags);
-  flags.push_back(account.away_from_home);
-  flags.insert(flags.end(), account.held.begin(), account.held.end());
-  Ballot all = mesh_.meet(topic, account.digest, {planned_.reach(), trace, std::move(flags)});
-  mesh_.pass_fence();
-  paused_ ? planned_.pause(all.reach) : planned_.finish(all.reach);
-  ledger_.settle({all.flags.begin() + callers + 1, all.flags.end()}, paused_);
-  if (transports_.shares_memory() && all.flags[callers] && next != Phase::kScope) {
-    agree("the return of shards to shared memory", 0);  // Peers read them there without asking.
-  }
-  retired_bytes_ = 0;
-  ledger_.start_epoch();
-  if (!paused_) {
-    if (all.trace) {
-      gatherer_.keep_trace();
-    }
-    drop_unused_models();
-    gatherer_.start_stretch(ledger_.epoch(), next);
-  }
-  unplanned_.catch_up();
-  all.flags.resize(callers);
-  return std::move(all.flags);
-}
-
-void Team::pause(std::string_view topic, std::vector<bool> flags,
-                 c10::function_ref<void(const std::vector<bool>&)> body) {
-  const auto set_paused = [&](bool paused) {
-    const std::lock_guard held(mutex_);
-    paused_ = paused;
-    gatherer_.set_paused(paused);
-    scope_depth_ = paused ? 1 : 0;
-    scope_thread_ = paused ? std::this_thread::get_id() : std::thread::id();
-    planned_.resume();
-  };
-  set_paused(true);
-  const auto resume = c10::make_scope_exit([&] { set_paused(false); });
-  body(fence(topic, Phase::kScope, std::move(flags)));
-}
-
-void Team::agree(std::string_view op, size_t count) { meet(channel_, ledger_, op, count, {}); }
-
-void Team::drop_unused_models() {
-  std::erase_if(models_, [&](const std::unique_ptr<Model>& model) {
-    const bool unused = !model->is_in_use();
-    for (size_t index = 0; unused && index < model->units.size(); ++index) {
-      gatherer_.forget(*model->units[index]);
-    }
-    if (model->units.front()->mapping.defined()) {
-      model->window->clear();  // It only stands in until written shards are home again.
-    }
-    return unused;
-  });
-}
-
-void Team::enter_scope(std::string_view topic) {
-  const auto held = lock();
-  TORCH_CHECK(
-      scope_depth_ == 0 || in_scope(), "lazyshard: two threads of rank ", job_rank(),
-      " are in an optimizer step or collective scope at once. Run them one after the other.");
-  if (scope_depth_ == 0) {
-    for (const auto& cast : casts_.take_all()) {  // Inside, no rank may read alone.
-      make_plain(*cast);
-    }
-    fence(topic, Phase::kScope);
-    scope_thread_ = std::this_thread::get_id();
-  }
-  ++scope_depth_;
-}
-
-void Team::leave_scope(bool completed) {
-  const auto held = lock();
-  TORCH_CHECK(in_scope(), "lazyshard: rank ", job_rank(),
-              " left a collective scope that it had not entered.");
-  if (--scope_depth_ == 0) {
-    scope_thread_ = std::thread::id();
-    if (completed) {
-      fence("the end of a step or collective scope", Phase::kForward);
-    }
-  }
-}
-
-void Team::leave(bool failing) {
-  if (process_ != fork_depth()) {
-    return;
-  }
-  const auto close = c10::make_scope_exit([&] { mesh_.close(); });
-  if (failing) {
-    channel_.report(c10::str("rank ", job_rank(),
-                             " is exiting with an error. Look for that rank's own message."));
-  } else if (mesh_.size() > 1 && !channel_.failed() && is_in_use()) {
-    for (Channel* channel : mesh_.channels()) {
-      channel->expect_departures();
-    }
-    const c10::DeviceGuard on_device(device_);  // This may be a new thread.
-    fence("the end of the program", Phase::kScope);
-  }
 }
 
 }  // namespace lazyshard

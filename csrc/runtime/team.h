@@ -4,6 +4,7 @@
 
 #include "csrc/runtime/casts.h"
 #include "csrc/runtime/gatherer.h"
+#include "csrc/runtime/local_edits.h"
 #include "csrc/runtime/model.h"
 #include "csrc/runtime/parameters.h"
 #include "csrc/transport/transports.h"
@@ -28,6 +29,7 @@ class Team final : public ShardOwner, public std::enable_shared_from_this<Team> 
   Mesh& mesh() { return mesh_; }
   Transports& transports() { return transports_; }
   Ledger& ledger() { return ledger_; }
+  LocalEdits& local_edits() { return edits_; }
   Parameters& parameters() { return parameters_; }
   Parameters& replicas() { return replicas_; }
   std::vector<std::unique_ptr<Model>>& models() { return models_; }
@@ -46,9 +48,13 @@ class Team final : public ShardOwner, public std::enable_shared_from_this<Team> 
 
   // Writes. Every rank must make the same; `op` must be a lasting string.
   at::Tensor create(ShardPtr shard, c10::IntArrayRef sizes, c10::IntArrayRef strides,
-                    std::string_view op);
+                    std::string_view op, const Operands& operands = Operands(), size_t item = 0);
   void write(std::span<ShardedStorage* const> targets, std::string_view op,
-             c10::function_ref<void()> body);
+             const Operands& operands, c10::function_ref<void()> body);
+  // The scope's thread is about to change the values that the last write has announced.
+  void begin_overwriting() { overwriting_ = true; }
+  // A tensor of that size has been replaced, and is kept for slower peers until the next fence.
+  void retire(int64_t bytes);
   // A write that stays open while other things happen. Only just after a fence.
   void begin_write_in_place(std::span<Shard* const> shards, std::string_view op);
   void end_write(std::span<Shard* const> shards);
@@ -61,8 +67,13 @@ class Team final : public ShardOwner, public std::enable_shared_from_this<Team> 
   }
   // Collective, inside a scope. Checks that every rank is at `op`, so that they may combine values.
   void agree(std::string_view op, size_t count);
+  // Collective. Whether every rank is at `op` with the same `value`.
+  bool is_alike(std::string_view op, uint64_t value);
+  // This thread is about to start a collective of the program's own among `ranks` of the job.
+  void before_collective(std::string_view op, c10::function_ref<std::vector<int>()> ranks);
 
   // Scopes nest, and belong to the thread that opened them. One left by an exception meets nobody.
+  static constexpr std::string_view kStep = "optimizer.step()";
   void enter_scope(std::string_view topic);
   void leave_scope(bool completed);
   bool in_scope() const { return scope_thread_ == std::this_thread::get_id(); }
@@ -77,17 +88,24 @@ class Team final : public ShardOwner, public std::enable_shared_from_this<Team> 
   int64_t next_unit_id() { return unit_count_++; }
 
   // Serves the other ranks until they have all come here too, or, if this rank is `failing`, tells
-  // them so. Then closes the channel.
-  void leave(bool failing);
+  // them so. Then closes the channel. Prints an error that it meets, and returns false if that is
+  // a broken rule which the program has not been told of.
+  bool leave(bool failing);
 
   void release(Shard& shard) noexcept override;
 
  private:
   std::unique_lock<TeamLock> lock_to_read();
+  void await_end_of_scope();
+  bool is_forked() const;
   void check_process() const;
   void refuse_capture(c10::Device device, std::string_view doing, std::string_view what) const;
   void handle(int source, const Message& message);
   std::vector<bool> hold_fence(std::string_view topic, Phase next, std::vector<bool> flags);
+  void compare_device_hashes(Phase next);
+  void hold_meeting(std::string_view topic, c10::function_ref<void()> meet);
+  void shake_hands();
+  void refresh_held(ShardedStorage& storage);
   void match_replicas(Shard& shard, std::string_view op);
   void drop_unused_models();
 
@@ -100,6 +118,7 @@ class Team final : public ShardOwner, public std::enable_shared_from_this<Team> 
   PlannedLane planned_{channel_};
   ReleaseVote vote_{channel_, ledger_};
   Gatherer gatherer_{mutex_, channel_, planned_, unplanned_, vote_};
+  LocalEdits edits_{channel_, ledger_};
   Casts casts_;
   Parameters parameters_;
   Parameters replicas_;  // Those that stay whole.
@@ -109,7 +128,11 @@ class Team final : public ShardOwner, public std::enable_shared_from_this<Team> 
   std::atomic<c10::Device> device_{at::kCPU};  // The last accelerator that got a shard, if any.
   std::atomic<std::thread::id> scope_thread_;
   int scope_depth_ = 0;
+  bool stepping_ = false;  // The outermost scope is a step's.
   bool paused_ = false;
+  std::atomic<bool> overwriting_ = false;
+  int64_t shared_epoch_ = -1;  // In which the scope's thread was found to be waiting for readers.
+  std::vector<c10::intrusive_ptr<ShardedStorage>> written_while_held_;
   int64_t retired_bytes_ = 0;  // Counted alike on every rank, so that all fence together.
   int64_t unit_count_ = 0;
   bool wants_gradient_norms_ = false;

@@ -7,6 +7,8 @@
 #include <mutex>
 #include <thread>
 
+#include "csrc/transport/interrupts.h"
+
 namespace lazyshard {
 
 // Guards a team. It is recursive, and a reader gives it up while it waits for data, so that other
@@ -16,6 +18,9 @@ class TeamLock {
  public:
   void lock() { acquire(/*reading=*/false); }
   void lock_to_read() { acquire(/*reading=*/true); }
+
+  // For the thread that holds it.
+  bool is_nested() const { return depth_ > 1; }
 
   void unlock() {
     if (--depth_ == 0) {
@@ -50,7 +55,9 @@ class TeamLock {
     }
     std::unique_lock lock(mutex_);
     if (reading) {
-      changed_.wait(lock, [&] { return queued_ == 0; });  // Or readers could keep a fence out.
+      // Or readers could keep a fence out. But a handler's own thread may be the reader that is
+      // away.
+      changed_.wait(lock, [&] { return queued_ == 0 || is_in_signal_handler(); });
     } else if (away_ > 0) {
       ++queued_;
       changed_.wait(lock, [&] { return away_ == 0; });

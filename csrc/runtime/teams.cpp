@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include <cstdlib>
-#include <iostream>
 
 namespace lazyshard {
 namespace {
@@ -21,10 +20,14 @@ struct Registry {
 
 // exit() has already destroyed this thread's thread-locals, and CUDA's current stream is one.
 void leave_at_exit(int status, void* /*unused*/) {
+  bool clean = true;
   try {
-    std::thread(leave_teams, status != 0).join();
+    std::thread([&] { clean = leave_teams(status != 0); }).join();
   } catch (
       const std::system_error&) {  // No thread is to be had. The peers will find this rank gone.
+  }
+  if (!clean) {
+    std::exit(EXIT_FAILURE);  // glibc runs the remaining handlers, with the new status.
   }
 }
 
@@ -77,20 +80,18 @@ std::vector<std::shared_ptr<Team>> working_teams() {
   return teams;
 }
 
-void leave_teams(bool failing) {
+bool leave_teams(bool failing) {
   Registry& all = registry();
   std::vector<Registry::Entry> entries;
   {
     const std::lock_guard lock(all.mutex);
     entries = all.entries;
   }
+  bool clean = true;
   for (const auto& entry : entries) {
-    try {
-      entry.team->leave(failing);
-    } catch (const c10::Error& error) {
-      std::cerr << error.what_without_backtrace() << '\n';
-    }
+    clean = entry.team->leave(failing) && clean;
   }
+  return clean;
 }
 
 }  // namespace lazyshard

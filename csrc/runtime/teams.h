@@ -14,6 +14,6 @@ std::shared_ptr<Team> team_for(const Groups& groups, c10::Device device);
 std::vector<std::shared_ptr<Team>> working_teams();
 
 // The exit handshake. It runs by itself when the process calls exit().
-void leave_teams(bool failing);
+bool leave_teams(bool failing);
 
 }  // namespace lazyshard

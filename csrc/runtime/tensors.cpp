@@ -1,5 +1,9 @@
 #include "csrc/runtime/tensors.h"
 
+#include <c10/util/ScopeExit.h>
+
+#include <bit>
+
 #include "csrc/device/no_dispatch_guard.h"
 #include "csrc/runtime/pins.h"
 #include "csrc/tensor/filling.h"
@@ -23,13 +27,31 @@ at::Tensor keep_own_part(const ShardedStorage& like, const at::Tensor& dense,
   const at::Tensor mine =
       allocate_elements(layout.length(team.rank()), dense.scalar_type(), dense.device(),
                         like.shard().offloaded && !dense.is_cpu());
-  mine.copy_(part_of(flatten_like(dense, dense), layout, team.rank()));
+  Operands operands;
+  mine.copy_(own_part(like, flatten_like(dense, dense), layout, operands));
   auto shard =
       std::make_shared<Shard>(std::move(name), layout, mine, dense.device(), like.shard().counters);
-  return team.create(std::move(shard), dense.sizes(), dense.strides(), "an assignment");
+  return team.create(std::move(shard), dense.sizes(), dense.strides(), "an assignment", operands);
 }
 
 }  // namespace
+
+// A model from the meta device is initialized under any seeds, or on one rank with placeholders on
+// the others. It starts from the first rank's values, as it would have in DDP's constructor.
+at::Tensor own_part(const ShardedStorage& target, const at::Tensor& flat, const ChunkLayout& layout,
+                    Operands& operands, size_t item) {
+  Team& team = Team::of(target);
+  if (team.mesh().size() > 1 && !target.shard().starting) {
+    operands.add(item, flat);
+  } else if (team.mesh().size() > 1) {
+    const auto held = team.lock();
+    if (!team.is_alike("the initialization of " + target.shard().name, fingerprint(flat))) {
+      const Scattered whole{flat, layout};
+      return scatter_from_first(team.mesh(), {&whole, 1}).front().to(flat.device());
+    }
+  }
+  return part_of(flat, layout, team.rank());
+}
 
 at::Tensor plain_copy(const at::Tensor& sharded) {
   check_filled(sharded);
@@ -40,12 +62,11 @@ at::Tensor plain_copy(const at::Tensor& sharded) {
 }
 
 at::Tensor local_elements(const at::Tensor& sharded, bool watched) {
-  check_filled(sharded);
   const ShardedStorage& storage = *ShardedStorage::of(sharded);
   Team& team = Team::of(storage);
   const auto held = team.lock();
   const NoDispatchGuard hidden;
-  Shard& shard = storage.shard();
+  const Shard& shard = storage.shard();
   const c10::InferenceMode countable(false);
   at::Tensor local;
   {
@@ -54,23 +75,57 @@ at::Tensor local_elements(const at::Tensor& sharded, bool watched) {
                             shard.layout, team.rank());
   }
   if (watched) {
-    if (!shard.edits) {
-      shard.edits.emplace(0);
-    }
-    local.unsafeGetTensorImpl()->set_version_counter(*shard.edits);
+    const NoDispatchGuard still_hidden;
+    team.local_edits().watch(storage.shared_shard(), local);
   }
   return local;
 }
 
-void overwrite_locally(const at::Tensor& sharded) {
-  ShardedStorage* storage = ShardedStorage::of(sharded);
-  TORCH_INTERNAL_ASSERT(Team::of(*storage).in_scope());
-  storage->shard().starting = false;
-  Team::of(*storage).write({&storage, 1}, "a load", [] {});
-  note_filled(sharded);
-  if (!sharded.is_inference()) {
-    sharded.unsafeGetTensorImpl()->bump_version();
+void begin_overwrite(c10::ArrayRef<at::Tensor> sharded, c10::ArrayRef<double> numbers,
+                     c10::ArrayRef<at::Tensor> plain) {
+  const NoDispatchGuard hidden;
+  Operands operands;
+  for (const double number : numbers) {
+    operands.add_to_all(std::bit_cast<uint64_t>(number));
   }
+  for (const at::Tensor& tensor : plain) {
+    operands.add_to_all(tensor);
+  }
+  for (const at::Tensor& tensor : sharded) {
+    ShardedStorage* storage = ShardedStorage::of(tensor);
+    Team& team = Team::of(*storage);
+    TORCH_INTERNAL_ASSERT(team.in_scope());
+    team.begin_overwriting();
+    const bool starting = std::exchange(storage->shard().starting, false);
+    team.write({&storage, 1}, "a load or a compiled step", operands, [] {});
+    operands.keep_to_host();
+    storage->shard().starting = starting;
+    if (!tensor.is_inference()) {
+      tensor.unsafeGetTensorImpl()->bump_version();
+    }
+  }
+}
+
+std::vector<bool> end_overwrite(c10::ArrayRef<at::Tensor> sharded, std::vector<bool> changed,
+                                bool completed) {
+  changed.push_back(!completed);
+  const auto apply = c10::make_scope_exit([&] {
+    for (size_t index = 0; index < sharded.size(); ++index) {
+      if (Shard& shard = ShardedStorage::of(sharded[index])->shard(); changed[index]) {
+        shard.unfilled = changed.back();
+        shard.starting = false;
+        shard.filled.reset();
+      }
+    }
+  });
+  std::vector<Team*> teams;
+  for (const at::Tensor& tensor : sharded) {
+    Team* team = &Team::of(*ShardedStorage::of(tensor));
+    if (std::ranges::find(teams, team) == teams.end()) {
+      changed = teams.emplace_back(team)->fence("the end of a load", Phase::kScope, changed);
+    }
+  }
+  return {changed.begin(), changed.end()};
 }
 
 void write_from_first(const at::Tensor& sharded, const at::Tensor& plain) {
@@ -83,15 +138,17 @@ void write_from_first(const at::Tensor& sharded, const at::Tensor& plain) {
   const Scattered whole{team.mesh().is_first() ? flatten_like(plain, sharded) : sharded,
                         shard.layout};
   const at::Tensor mine = scatter_from_first(team.mesh(), {&whole, 1}).front();
-  team.write({&storage, 1}, kOp, [&] { shard.now.data.copy_(mine); });
+  team.write({&storage, 1}, kOp, Operands(), [&] { shard.now.data.copy_(mine); });
 }
 
-at::Tensor from_local(const at::Tensor& local, const at::Tensor& like, std::string_view op) {
+at::Tensor from_local(const at::Tensor& local, const at::Tensor& like, std::string_view op,
+                      const Operands& operands, size_t item) {
   const ShardedStorage& storage = *ShardedStorage::of(like);
   const Shard& source = storage.shard();
   auto shard = std::make_shared<Shard>(derived_name(source.name), source.layout, local,
                                        source.device, source.counters);
-  return Team::of(storage).create(std::move(shard), like.sizes(), like.strides(), op);
+  return Team::of(storage).create(std::move(shard), like.sizes(), like.strides(), op, operands,
+                                  item);
 }
 
 void assign_data(const at::Tensor& tensor, const at::Tensor& value) {
@@ -106,9 +163,7 @@ void assign_data(const at::Tensor& tensor, const at::Tensor& value) {
     return;
   }
   TORCH_CHECK(
-      value.layout() == at::kStrided && !value.is_nested() && !value.is_meta() &&
-          !value.is_quantized() && !value.key_set().has(c10::DispatchKey::Python),
-      "lazyshard: ", name,
+      is_ordinary(value) && !value.is_meta(), "lazyshard: ", name,
       " is sharded, so its data must be an ordinary dense tensor. Call lazyshard.unshard first.");
   make_cast_plain(value);
   const NoDispatchGuard hidden;
@@ -118,7 +173,15 @@ void assign_data(const at::Tensor& tensor, const at::Tensor& value) {
   const ChunkLayout layout = split != nullptr && std::ssize(split->sizes) == dense.dim()
                                  ? ChunkLayout(dense.sizes(), dense.strides(), split->spec, ranks)
                                  : ChunkLayout(dense.numel(), ranks);
-  rebind(tensor, keep_own_part(storage, dense, layout, name));
+  const auto team = Team::of(storage).shared_from_this();
+  const int64_t replaced = storage.shard().chunk_bytes();
+  const at::Tensor sharded = keep_own_part(storage, dense, layout, name);
+  ShardedStorage::of(sharded)->shard().starting = storage.shard().starting;
+  if (dense.is_same(value)) {
+    note_origin(sharded, value);
+  }
+  rebind(tensor, sharded);
+  team->retire(replaced);
 }
 
 void unshard_gradient(const at::Tensor& tensor) {
@@ -141,7 +204,7 @@ void match_state(const at::Tensor& parameter, const at::Tensor& state) {
     return;
   }
   // A scalar parameter's state cannot be told from a step count, which must stay whole.
-  if (state.layout() != at::kStrided || state.dim() == 0 || state.sizes() != parameter.sizes() ||
+  if (!is_ordinary(state) || state.dim() == 0 || state.sizes() != parameter.sizes() ||
       !is_whole_view(parameter)) {
     return;
   }

@@ -9,18 +9,29 @@ namespace lazyshard {
 // A plain tensor with the value of a sharded one. A read.
 at::Tensor plain_copy(const at::Tensor& sharded);
 
-// An alias of this rank's elements, in the shape of its chunk if it has a spec. Edits through it
-// are noticed only if it is `watched`.
+// An alias of this rank's elements, in the shape of its chunk if it has a spec. It may be `watched`
+// for edits; otherwise only an overwrite may change it.
 at::Tensor local_elements(const at::Tensor& sharded, bool watched);
 
-// A write that leaves the values to the caller, who fills local_elements before the scope ends.
-void overwrite_locally(const at::Tensor& sharded);
+// Writes that leave the values to the caller, who fills local_elements before the scope ends.
+// `numbers` and `plain` are its operands.
+void begin_overwrite(c10::ArrayRef<at::Tensor> sharded, c10::ArrayRef<double> numbers,
+                     c10::ArrayRef<at::Tensor> plain);
+// Collective. Returns which of them any rank has `changed`. Those are filled if every rank
+// `completed`, and otherwise cannot be read until they are. One more entry says if any failed.
+std::vector<bool> end_overwrite(c10::ArrayRef<at::Tensor> sharded, std::vector<bool> changed,
+                                bool completed);
+
+// This rank's part of `flat`, a whole tensor in memory order that it is about to write to `target`.
+at::Tensor own_part(const ShardedStorage& target, const at::Tensor& flat, const ChunkLayout& layout,
+                    Operands& operands, size_t item = 0);
 
 // Collective. Writes the first rank's `plain` to the whole view `sharded`.
 void write_from_first(const at::Tensor& sharded, const at::Tensor& plain);
 
 // A sharded tensor laid out as `like`, from this rank's elements. A write.
-at::Tensor from_local(const at::Tensor& local, const at::Tensor& like, std::string_view op);
+at::Tensor from_local(const at::Tensor& local, const at::Tensor& like, std::string_view op,
+                      const Operands& operands, size_t item);
 
 // `tensor.data = value` for a sharded tensor, which stays sharded. Its old aliases keep the old
 // value.

@@ -25,7 +25,7 @@ struct Unit {
   // While it is gathered:
   at::Tensor buffer;
   int64_t place = -1;             // Its offset in the window, or -1 if it did not fit.
-  std::vector<int64_t> versions;  // Of the members, in the buffer or on their way there.
+  std::vector<int64_t> editions;  // Of the members, in the buffer or on their way there.
   std::vector<c10::ScalarType> dtypes;
   std::shared_ptr<Transfer> arriving;
   std::mutex polling;   // Several threads may wait for `arriving`, and one at a time drives it.
@@ -38,7 +38,7 @@ struct Unit {
   bool seats(const Shard& shard) const { return shard.unit == this; }
   const Parcel::Member& member(const Shard& shard) const { return parcel.members[shard.seat]; }
   bool is_current(const Shard& shard) const {
-    return buffer.defined() && versions[shard.seat] == shard.now.stamp.version;
+    return buffer.defined() && editions[shard.seat] == shard.edition;
   }
   // Whether a reader that wants `dtype` can be served: as it is, or by a cast from the shard's own.
   bool holds(const Shard& shard, c10::ScalarType dtype) const {

@@ -59,7 +59,7 @@ void Window::enter(Unit& unit, at::Tensor buffer, int64_t place) {
   streams_.note(device_);
   unit.buffer = std::move(buffer);
   unit.place = place;
-  unit.versions.assign(unit.parcel.members.size(), -1);
+  unit.editions.assign(unit.parcel.members.size(), -1);
   unit.dtypes.resize(unit.parcel.members.size());
   unit.counters->add_gathered(unit.parcel.bytes);
   residents_.push_back(&unit);

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <memory>
 #include <string_view>
 
 namespace lazyshard {
@@ -28,6 +29,26 @@ struct Counters {
       peak_gathered_bytes = now;
     }
   }
+};
+
+// Counts a whole copy as gathered for as long as it lives.
+class GatheredBytes {
+ public:
+  GatheredBytes(std::shared_ptr<Counters> counters, int64_t bytes)
+      : counters_(std::move(counters)), bytes_(bytes) {
+    counters_->add_gathered(bytes_);
+  }
+  GatheredBytes(GatheredBytes&&) noexcept = default;
+  GatheredBytes& operator=(GatheredBytes&&) = delete;
+  ~GatheredBytes() {
+    if (counters_) {
+      counters_->add_gathered(-bytes_);
+    }
+  }
+
+ private:
+  std::shared_ptr<Counters> counters_;
+  int64_t bytes_;
 };
 
 }  // namespace lazyshard

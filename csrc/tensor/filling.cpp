@@ -1,8 +1,10 @@
 #include "csrc/tensor/filling.h"
 
+#include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
 
 #include "csrc/device/no_dispatch_guard.h"
+#include "csrc/tensor/fingerprint.h"
 #include "csrc/tensor/geometry.h"
 
 namespace lazyshard {
@@ -15,7 +17,28 @@ at::Tensor marks_of(const Shard& shard, const at::Tensor& tensor) {
              : at::Tensor();
 }
 
+bool has_origin_changed(const Shard& shard) {
+  const auto storage = shard.origin->storage.lock();
+  const int64_t end = shard.origin->byte_offset + shard.whole_bytes();
+  if (!storage || static_cast<int64_t>(storage->nbytes()) < end) {
+    return false;
+  }
+  const NoDispatchGuard hidden;
+  const at::Tensor values =
+      at::empty({0}, at::TensorOptions(shard.device).dtype(shard.dtype))
+          .set_(c10::Storage(storage), shard.origin->byte_offset / shard.itemsize,
+                {shard.layout.numel()});
+  return fingerprint(values) != shard.origin->hash;
+}
+
 }  // namespace
+
+void note_origin(const at::Tensor& tensor, const at::Tensor& origin) {
+  Shard& shard = ShardedStorage::of(tensor)->shard();
+  shard.origin = {origin.storage().getWeakStorageImpl(),
+                  origin.storage_offset() * origin.element_size(), fingerprint(origin)};
+  shard.follows_origin = true;
+}
 
 void check_filled(const at::Tensor& tensor) {
   const ShardedStorage& storage = *ShardedStorage::of(tensor);
@@ -25,11 +48,17 @@ void check_filled(const at::Tensor& tensor) {
     const at::Tensor marks = marks_of(shard, tensor);
     TORCH_CHECK(marks.defined() && marks.all().item<bool>(), "lazyshard: rank ",
                 storage.owner().job_rank(), " read ", shard.name,
-                ", which was on the meta device and has never been filled",
-                shard.filled.defined() ? " in full" : "",
+                shard.starting ? ", which was on the meta device and has never been filled"
+                               : ", which a load that failed has not filled",
+                shard.filled.defined() || !shard.starting ? " in full" : "",
                 ". Initialize it on every rank, with reset_parameters or nn.init, or call "
                 "lazyshard.load.");
   }
+  TORCH_CHECK(!shard.follows_origin || !has_origin_changed(shard), "lazyshard: rank ",
+              storage.owner().job_rank(),
+              " has edited the tensor that it assigned to the .data of ", shard.name,
+              ". A sharded tensor cannot share a plain one's memory. Assign it again after each "
+              "edit, or assign a clone.");
 }
 
 void note_filled(const at::Tensor& tensor) {

@@ -10,6 +10,13 @@ namespace lazyshard {
 // Only then does an elementwise op on it equal that op on the shards.
 bool is_whole_view(const at::Tensor& tensor);
 
+// False for what is sparse, nested or quantized, or of a subclass that has its own dispatch. The
+// engine cannot read those by their memory.
+inline bool is_ordinary(const at::Tensor& tensor) {
+  return tensor.layout() == at::kStrided && !tensor.is_nested() && !tensor.is_quantized() &&
+         !tensor.key_set().has(c10::DispatchKey::Python);
+}
+
 // True if equal indices mean equal places in memory order.
 bool same_geometry(const at::Tensor& a, const at::Tensor& b);
 

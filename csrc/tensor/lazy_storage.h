@@ -3,6 +3,7 @@
 #include <ATen/core/Tensor.h>
 #include <c10/core/StorageImpl.h>
 
+#include <thread>
 #include <typeinfo>
 
 #include "csrc/device/streams.h"
@@ -28,6 +29,8 @@ class LazyStorage : public c10::StorageImpl {
     int count = 0;
     Unit* unit = nullptr;  // In the window,
     at::Tensor copy;       // or in a buffer of its own. With neither, in shared memory.
+    int64_t edition = 0;
+    std::thread::id holder;  // The thread that may have raw pointers into `copy`.
     StreamUses streams;
   };
   Pinned pinned;

@@ -2,6 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <atomic>
 #include <memory>
 #include <optional>
 #include <string>
@@ -16,8 +17,9 @@ namespace lazyshard {
 
 struct Unit;  // Opaque here: only the runtime looks inside.
 
-// A shard's place in its history of writes. `history` hashes which writes those were, so ranks
-// that made different ones are caught and do not read each other's data.
+// A shard's place in its history of writes. `history` hashes which writes those were and their
+// operands, so ranks that made different ones do not read each other's data. See Note
+// [Fingerprints].
 struct Stamp {
   int64_t version = 0;
   uint64_t history = 0;
@@ -28,6 +30,14 @@ struct Content {
   Stamp stamp;
   at::Tensor data;  // This rank's elements, flat.
   StreamPoint written;
+  int64_t device_hashes = 0;  // How many the Ledger had been given when it was written.
+};
+
+// A plain tensor that was assigned to `.data`. Under DDP the two would share their memory.
+struct Origin {
+  c10::weak_intrusive_ptr<c10::StorageImpl> storage;
+  int64_t byte_offset;
+  uint64_t hash;
 };
 
 // One rank's part of one sharded tensor. It outlives the tensor, since peers may still read it.
@@ -67,14 +77,17 @@ struct Shard {
   std::vector<Content> retired;
   at::Tensor home;  // Where the data returns at each fence, if a unit keeps a place for it.
   int64_t settled_version = 0;
+  int64_t edition = 0;  // This rank's own count. A copy from another edition is stale.
   bool writing = false;
   bool read = false;       // A peer may still be reading `now`, even inside a collective scope.
   bool temporary = false;  // Made in the current collective scope.
-  bool freed = false;      // This rank's tensor is gone.
+  std::atomic<bool> freed = false;  // This rank's tensor is gone.
 
   bool unfilled = false;  // See filling.h.
   at::Tensor filled;      // Marks, while it is partly filled.
   bool starting = false;  // It came from the meta device, and training has not begun.
+  std::optional<Origin> origin;
+  std::atomic<bool> follows_origin = false;  // Until its first write.
 
   Unit* unit = nullptr;       // What it is gathered with, if anything.
   size_t seat = 0;            // Its index among that unit's members.
@@ -86,10 +99,9 @@ struct Shard {
   bool unsynced = false;  // A backward under no_sync has left it a gradient of this rank alone.
   std::optional<bool> comes_late;  // Whether its gradient has ever come in several parts.
   bool tied = false;               // Several parameters are views of it.
+  bool grad_is_aliased = false;    // Its `.grad` is plain, and another tensor shows that memory.
   bool is_gradient = false;
-  std::optional<double> norm;                 // The whole tensor's 2-norm, while it is known.
-  std::optional<c10::VariableVersion> edits;  // Counts writes through local_shard's aliases,
-  uint32_t edits_seen = 0;                    // and how many of them the caches know of.
+  std::optional<double> norm;  // The whole tensor's 2-norm, while it is known.
 };
 
 using ShardPtr = std::shared_ptr<Shard>;

@@ -68,8 +68,8 @@ void Channel::close() {
   outbox_changed_.notify_all();
   service_.join();
   reaper_.join();
-  broken_ = failed_;
-  record_failure(c10::str("rank ", job_rank(), " has left the job."));
+  broken_ = failed();
+  record_failure(c10::str("rank ", job_rank(), " has left the job."), Fault::kLoss);
 }
 
 void Channel::serve() {
@@ -101,10 +101,14 @@ void Channel::serve() {
 void Channel::handle(int source, const Message& message) {
   try {
     if (message.type == Message::Type::kAbort) {
-      record_failure(message.text, message.number);
+      const auto fault =
+          std::clamp(static_cast<Fault>(message.number), Fault::kInterrupt, Fault::kLoss);
+      record_failure(message.text, fault);
       if (linked_ != nullptr) {
-        linked_->report(message.text, message.number);
+        linked_->report(message.text, fault);
       }
+    } else if (message.type == Message::Type::kLeaving) {
+      ++departures_;
     } else if (message.type == Message::Type::kQuery) {
       post(source, {.type = Message::Type::kStanding, .text = standing()});
     } else if (message.type == Message::Type::kStanding) {
@@ -112,7 +116,7 @@ void Channel::handle(int source, const Message& message) {
       standings_[source] = message.text;
     } else if (message.type == Message::Type::kPing) {
       check_for_deadlock(source, message);
-    } else if (!failed_ && handler_) {
+    } else if (!is_stopped() && handler_) {
       handler_(source, message);
     }
   } catch (const std::exception& error) {
@@ -161,7 +165,7 @@ void Channel::reap() {
 // Writing to a dead peer fails.
 void Channel::ping(int peer, const Message& message) {
   try {
-    if (peer != rank_ && !failed_ && !leaving_) {
+    if (peer != rank_ && !is_stopped() && !leaving_) {
       post(peer, message);
     }
   } catch (const c10::Error&) {  // Its loss is on record.

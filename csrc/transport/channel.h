@@ -8,6 +8,7 @@
 #include <thread>
 
 #include "csrc/transport/collective_order.h"
+#include "csrc/transport/fault.h"
 #include "csrc/transport/gloo_backend.h"
 #include "csrc/transport/message.h"
 #include "csrc/transport/ticker.h"
@@ -21,6 +22,7 @@ constexpr int kControl = 0;
 constexpr int kAgreement = 1;
 constexpr int kSetup = 2;
 constexpr int kReduce = 3;
+constexpr int kReceipt = 4;
 constexpr int kFirstSlot = 16;  // One tag for each slot of the plan.
 constexpr int kFirstReply = 1 << 24;
 constexpr int kReplies = 1 << 24;
@@ -55,8 +57,11 @@ class Channel {
   void link(Channel& other);
   // Starts the service thread. `handler` must not wait for other ranks.
   void listen(Handler handler);
-  // The peers may go from now on, so this rank stops checking that they are there.
+  // The peers may go from now on, so this rank stops checking that they are there. Its waits no
+  // longer time out while they all answer: one may have hours of work left.
   void expect_departures() { leaving_ = true; }
+  // In a job that is broken but readable: waits until every rank has called this.
+  void serve_until_all_leave();
   // Stops the threads, after a moment for the last messages to leave.
   void close();
 
@@ -65,30 +70,43 @@ class Channel {
   // Drives a transfer that nobody will wait for to its end.
   void finish_later(TransferPtr transfer);
 
-  // Transfer::poll, but a backend's error over a lost rank becomes one that names it.
-  bool poll(Transfer& transfer);
+  // Runs `step`, but a backend's error over a lost rank becomes one that names it.
+  template <typename Step>
+  auto naming_losses(Step step, Fault tolerated = Fault::kNone) {
+    try {
+      return step();
+    } catch (const std::exception&) {
+      look_for_losses(tolerated);
+      throw;
+    }
+  }
+  // Transfer::poll, in that way.
+  bool poll(Transfer& transfer, Fault tolerated = Fault::kNone);
   // Waits until `transfer` completes, the job fails, the timeout passes or the user interrupts.
   // `doing` completes the sentence "rank 0 is waiting ...". `on_tick` is called while it lasts.
-  void await(Transfer& transfer, std::string_view doing, const std::function<void()>& on_tick = {});
+  void await(Transfer& transfer, std::string_view doing, const std::function<void()>& on_tick = {},
+             Fault tolerated = Fault::kNone);
 
-  // Marks the job as broken, here and on every other rank. The first reason stands. If the
-  // program's own collectives on some group can never end, `stuck_group` is the hash of its name.
-  void report(const std::string& reason, uint64_t stuck_group = 0) noexcept;
-  [[noreturn]] void fail(const std::string& reason);
+  // Marks the job as broken, here and on every other rank. The first reason stands.
+  void report(const std::string& reason, Fault fault = Fault::kLoss) noexcept;
+  [[noreturn]] void fail(const std::string& reason, Fault fault = Fault::kLoss);
   // Runs a step that the peers count on. If it throws, they are told, rather than left waiting.
   template <typename Step>
   auto or_fail(std::string_view doing, Step step) {
     try {
       return step();
     } catch (const std::exception& error) {
-      const std::string_view text = error.what();
-      report(c10::str("rank ", job_rank(), " failed during ", doing, ": ",
-                      text.substr(0, text.find('\n'))));
+      if (const std::string_view text = error.what(); !failed()) {
+        report(c10::str("rank ", job_rank(), " failed during ", doing, ": ",
+                        text.substr(0, text.find('\n'))));
+      }
       throw;
     }
   }
-  bool failed() const { return failed_; }
-  void check();
+  Fault fault() const { return fault_; }
+  bool failed() const { return fault_ != Fault::kNone; }
+  // Throws on a fault that is worse than `tolerated`.
+  void check(Fault tolerated = Fault::kNone);
 
   // What this rank last did together with the others, for reports.
   void set_position(std::string_view position, int64_t epoch);
@@ -101,14 +119,17 @@ class Channel {
   void reap();
   void ping(int peer, const Message& message = {});
   void ping_all();
+  void look_for_losses(Fault tolerated);
   void check_for_interrupt();
   void handle(int source, const Message& message);
   void check_for_deadlock(int source, const Message& heartbeat);
-  void record_failure(const std::string& reason, uint64_t stuck_group = 0);
+  void record_failure(const std::string& reason, Fault fault);
+  bool is_stopped() const { return fault_ > kReadable; }
   [[noreturn]] void lost(int peer);
   std::string waiting();
   std::string standing();
-  std::string survey();
+  bool survey();
+  std::string describe_timeout();
 
   BackendPtr backend_;
   const int rank_;
@@ -136,7 +157,9 @@ class Channel {
   std::atomic<int> awaited_rank_ = -1;
   int64_t epoch_ = 0;
   std::string failure_;
-  std::atomic<bool> failed_ = false;
+  std::string stoppage_;  // Why reads have ended too.
+  std::atomic<Fault> fault_ = Fault::kNone;
+  std::atomic<int> departures_ = 0;
   std::atomic<bool> leaving_ = false;
   std::atomic<bool> closing_ = false;
 

@@ -2,7 +2,6 @@
 
 #include <c10/util/ScopeExit.h>
 
-#include "csrc/tensor/hash.h"
 #include "csrc/transport/channel.h"
 #include "csrc/transport/interrupts.h"
 
@@ -10,28 +9,49 @@ namespace lazyshard {
 namespace {
 
 constexpr std::chrono::milliseconds kSurveyTime{1000};
+constexpr int kTicksToFindLoss = 20;
 constexpr int kTicksPerPing = 50;
 constexpr int kTicksPerInterruptCheck = 10;
 
+class Departures final : public Transfer {
+ public:
+  Departures(const std::atomic<int>& count, int peers) : count_(count), peers_(peers) {}
+
+  bool poll() override {
+    if (count_ < peers_) {
+      std::this_thread::sleep_for(kTick);
+    }
+    return count_ >= peers_;
+  }
+
+ private:
+  const std::atomic<int>& count_;
+  int peers_;
+};
+
 }  // namespace
 
-bool Channel::poll(Transfer& transfer) {
-  try {
-    return transfer.poll();
-  } catch (const std::exception&) {
+bool Channel::poll(Transfer& transfer, Fault tolerated) {
+  return naming_losses([&] { return transfer.poll(); }, tolerated);
+}
+
+// A dead peer's connections close at about the same time, but a write finds that out a little
+// later.
+void Channel::look_for_losses(Fault tolerated) {
+  for (int tick = 0; tick < kTicksToFindLoss && fault_ <= tolerated; ++tick) {
     ping_all();
     if (linked_ != nullptr) {
       linked_->ping_all();
     }
-    check();
-    throw;
+    std::this_thread::sleep_for(kTick);
   }
+  check(tolerated);
 }
 
 void Channel::await(Transfer& transfer, std::string_view doing,
-                    const std::function<void()>& on_tick) {
-  check();
-  if (poll(transfer)) {
+                    const std::function<void()>& on_tick, Fault tolerated) {
+  check(tolerated);
+  if (poll(transfer, tolerated)) {
     return;
   }
   const auto set_waiting = [&](std::string_view text) {
@@ -46,11 +66,17 @@ void Channel::await(Transfer& transfer, std::string_view doing,
       order_.set_stalled(false);
     }
   });
-  const auto deadline = Clock::now() + timeout_.load();
+  auto deadline = Clock::now() + timeout_.load();
   do {
-    check();
+    check(tolerated);
     if (Clock::now() > deadline) {
-      fail(survey());
+      if (const bool all_answer = survey(); !all_answer || !leaving_) {
+        if (poll(transfer, tolerated)) {  // A rank that has just finished does not answer.
+          return;
+        }
+        fail(describe_timeout());
+      }
+      deadline = Clock::now() + timeout_.load();
     }
     awaited_rank_ = transfer.awaited_rank();
     if (++ticks == kTicksPerPing) {
@@ -59,21 +85,28 @@ void Channel::await(Transfer& transfer, std::string_view doing,
     if (ticks % kTicksPerPing == 0 && transfer.awaited_rank() >= 0) {
       ping(transfer.awaited_rank());  // The wait may not be on a socket.
     }
-    if (ticks % kTicksPerInterruptCheck == 0) {
+    if (ticks % kTicksPerInterruptCheck == 0 || was_signalled()) {
       check_for_interrupt();
     }
     if (on_tick) {
       on_tick();
     }
-  } while (!poll(transfer));
+  } while (!poll(transfer, tolerated));
 }
 
-// A wait that is given up leaves its messages half exchanged, so the job cannot go on.
+void Channel::serve_until_all_leave() {
+  post_to_all({.type = Message::Type::kLeaving});
+  Departures departures(departures_, size_ - 1);
+  await(departures, "for the other ranks to finish", {}, kReadable);
+}
+
+// A wait that is given up leaves its messages half exchanged, so training cannot go on.
 void Channel::check_for_interrupt() {
   try {
     throw_if_interrupted();
   } catch (...) {
-    report(c10::str("rank ", job_rank(), " was interrupted while it waited for the others."));
+    report(c10::str("rank ", job_rank(), " was interrupted while it waited for the others."),
+           Fault::kInterrupt);
     throw;
   }
 }
@@ -95,15 +128,24 @@ std::string Channel::standing() {
                   ", after fence ", epoch_, " (", position_, ")");
 }
 
-std::string Channel::survey() {
-  post_to_all({.type = Message::Type::kQuery});
+// Asks where every rank stands, and returns whether all have said.
+bool Channel::survey() {
   const std::string mine = standing();
   std::unique_lock lock(mutex_);
-  standings_[rank_] = mine;
-  const auto deadline = Clock::now() + kSurveyTime;
-  while (std::ssize(standings_) < size_ && Clock::now() < deadline) {
+  standings_ = {{rank_, mine}};
+  lock.unlock();
+  post_to_all({.type = Message::Type::kQuery});
+  lock.lock();
+  const auto deadline =
+      Clock::now() + (leaving_ ? std::max(timeout_.load(), kSurveyTime) : kSurveyTime);
+  while (std::ssize(standings_) < size_ && !is_stopped() && Clock::now() < deadline) {
     outbox_changed_.wait_for(lock, kTick);
   }
+  return std::ssize(standings_) == size_;
+}
+
+std::string Channel::describe_timeout() {
+  const std::lock_guard lock(mutex_);
   std::string text = c10::str("rank ", job_rank(), " timed out after ",
                               std::chrono::duration<double>(timeout_.load()).count(), " s.");
   for (int rank = 0; rank < size_; ++rank) {
@@ -123,47 +165,60 @@ void Channel::set_position(std::string_view position, int64_t epoch) {
 }
 
 void Channel::check_for_deadlock(int source, const Message& heartbeat) {
+  if (failed() && !leaving_) {  // This rank has left its meeting, and may yet join the collective.
+    return;
+  }
   if (const auto deadlock = order_.find_deadlock(heartbeat)) {
     report(c10::str("rank ", job_rank(), " ", deadlock->mine, " while rank ", job_rank(source),
                     " waits for it in the program's own ", deadlock->op,
                     ". Every rank must make the same backward() calls, optimizer steps and writes "
                     "to sharded tensors, in the same order relative to its own collectives."),
-           hash_text(deadlock->group));
+           failed() ? Fault::kWrongValue : Fault::kDisagreement);
   }
 }
 
-void Channel::record_failure(const std::string& reason, uint64_t stuck_group) {
+void Channel::record_failure(const std::string& reason, Fault fault) {
   {
     const std::lock_guard lock(mutex_);
-    if (failure_.empty()) {
+    if (is_stopped() || (failed() && fault <= kReadable)) {
+      return;
+    }
+    if (!failed()) {
       failure_ = reason;
-      failed_ = true;
     }
+    if (fault > kReadable) {
+      stoppage_ = reason;
+    }
+    fault_ = fault;
   }
-  if (stuck_group != 0) {
-    order_.end_wait(stuck_group, "lazyshard: " + reason);
+  if (is_broken_rule(fault)) {
+    order_.break_rule("lazyshard: " + reason);
   }
 }
 
-void Channel::report(const std::string& reason, uint64_t stuck_group) noexcept {
-  if (!failed_) {
-    record_failure(reason, stuck_group);
-    post_to_all({.type = Message::Type::kAbort,
-                 .number = static_cast<int64_t>(stuck_group),
-                 .text = reason});
+void Channel::report(const std::string& reason, Fault fault) noexcept {
+  if (!failed() || (!is_stopped() && fault > kReadable)) {
+    record_failure(reason, fault);
+    post_to_all(
+        {.type = Message::Type::kAbort, .number = static_cast<int64_t>(fault), .text = reason});
     if (linked_ != nullptr) {
-      linked_->report(reason, stuck_group);
+      linked_->report(reason, fault);
     }
   }
 }
 
-void Channel::check() {
-  // The text never changes once the flag is set.
-  TORCH_CHECK_WITH(DistError, !failed_, "lazyshard: ", failure_);
+void Channel::check(Fault tolerated) {
+  if (const Fault fault = fault_; fault > tolerated) {
+    order_.note_told();
+    // Neither text changes once the fault is set.
+    const bool of_a_read = tolerated != Fault::kNone && fault > kReadable;
+    C10_THROW_ERROR(DistError, "lazyshard: " + (of_a_read ? stoppage_ : failure_));
+  }
 }
 
-void Channel::fail(const std::string& reason) {
-  report(reason);
+void Channel::fail(const std::string& reason, Fault fault) {
+  report(reason, fault);
+  order_.note_told();
   C10_THROW_ERROR(DistError, "lazyshard: " + failure_);
 }
 

@@ -3,8 +3,6 @@
 #include <pthread.h>
 #include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
 
-#include "csrc/tensor/hash.h"
-
 namespace lazyshard {
 namespace {
 
@@ -54,6 +52,7 @@ CollectiveOrder::~CollectiveOrder() {
 void CollectiveOrder::note(const std::string& group, std::string_view op, bool blocks,
                            const c10::intrusive_ptr<c10d::Work>& work) {
   bool watched = false;
+  std::string error;
   std::vector<std::optional<Blocked>> earlier;  // Freed once the lock is released.
   {
     const std::lock_guard lock(orders().mutex);
@@ -62,7 +61,10 @@ void CollectiveOrder::note(const std::string& group, std::string_view op, bool b
       ++counts.all;
       if (order->fence_thread_ == std::this_thread::get_id()) {
         ++counts.of_fence_thread;
-        if (blocks) {
+        if (blocks && !order->untold_.empty()) {
+          error = std::exchange(order->untold_, {});
+          order->told_ = true;
+        } else if (blocks) {
           earlier.push_back(std::exchange(order->blocked_, Blocked{group, op, work}));
           watched = true;
         }
@@ -77,6 +79,7 @@ void CollectiveOrder::note(const std::string& group, std::string_view op, bool b
   } catch (const std::exception&) {  // A backend need not have futures.
     note_end(work.get());
   }
+  TORCH_CHECK_WITH(DistError, error.empty(), error);
 }
 
 // Its caller holds `work`, so this frees nothing.
@@ -140,23 +143,42 @@ std::optional<CollectiveOrder::Deadlock> CollectiveOrder::find_deadlock(
     return std::nullopt;
   }
   if (!fence.empty()) {
-    return Deadlock{"is at " + fence, op, group};
+    return Deadlock{"is at " + fence, op};
   }
   const std::vector<std::string> journal = ledger_.journal();
   const int64_t first = std::ssize(journal) - (ledger_.writes() - heartbeat.writes);
   const bool is_listed = 0 <= first && first < std::ssize(journal);
   return Deadlock{
-      c10::str("made ", is_listed ? journal[first] : "a write", " and waits for the others to,"),
-      op, group};
+      c10::str("made ",
+               is_listed ? journal[first].substr(0, journal[first].rfind('\t')) : "a write",
+               " and waits for the others to,"),
+      op};
 }
 
-void CollectiveOrder::end_wait(uint64_t group_hash, const std::string& error) {
+void CollectiveOrder::note_told() {
+  const std::lock_guard lock(orders().mutex);
+  told_ = true;
+  untold_.clear();
+}
+
+std::string CollectiveOrder::untold() const {
+  const std::lock_guard lock(orders().mutex);
+  return untold_;
+}
+
+bool CollectiveOrder::is_fence_thread() const {
+  const std::lock_guard lock(orders().mutex);
+  return fence_thread_ == std::this_thread::get_id();
+}
+
+void CollectiveOrder::break_rule(const std::string& error) {
   std::optional<Blocked> blocked;
   {
     const std::lock_guard lock(orders().mutex);
-    if (blocked_ && hash_text(blocked_->group) == group_hash) {
-      blocked.swap(blocked_);
-    }
+    rule_broken_ = true;
+    blocked.swap(blocked_);
+    told_ = told_ || (blocked && blocked->work);
+    untold_ = told_ ? "" : error;
   }
   if (blocked && blocked->work) {
     const c10::SourceLocation here{__func__, __FILE__, __LINE__};

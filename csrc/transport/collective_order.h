@@ -15,6 +15,9 @@
 // fence without starting as many knows that it never will. So does one that cannot read because it
 // has made a write that the other has not. The counts decide, so a slow rank is never mistaken for
 // a stuck one.
+//
+// Once a rule is broken, in that way or any other, a rank that has not yet raised the error raises
+// it from the collective that it waits in, or from its next.
 
 namespace lazyshard {
 
@@ -43,13 +46,19 @@ class CollectiveOrder {
   struct Deadlock {
     std::string mine;  // Completes "rank 0 ...".
     std::string op;
-    std::string group;
   };
   // Whether the sender of `heartbeat` and this rank wait for each other.
   std::optional<Deadlock> find_deadlock(const Message& heartbeat) const;
 
-  // Makes the host's wait in a collective on the group with that hash throw `error`.
-  void end_wait(uint64_t group_hash, const std::string& error);
+  // Makes the host's wait in a collective throw `error`: this one, or else the next.
+  void break_rule(const std::string& error);
+  // The program has been given an error, so it needs no other.
+  void note_told();
+  // The error that it has yet to be given, if any.
+  std::string untold() const;
+  bool is_rule_broken() const { return rule_broken_; }
+
+  bool is_fence_thread() const;
 
  private:
   struct Counts {
@@ -71,6 +80,9 @@ class CollectiveOrder {
   std::thread::id fence_thread_;
   std::map<std::string, Counts> counts_;
   std::optional<Blocked> blocked_;
+  std::string untold_;
+  bool told_ = false;
+  std::atomic<bool> rule_broken_ = false;
 };
 
 }  // namespace lazyshard

@@ -1,5 +1,7 @@
 #include "csrc/transport/interrupts.h"
 
+#include <c10/util/ScopeExit.h>
+
 #include <atomic>
 #include <chrono>
 #include <csignal>
@@ -13,6 +15,7 @@ using SignalHandler = void (*)(int);
 std::atomic<InterruptCheck> interrupt_check = nullptr;
 std::atomic<SignalHandler> programs_handler = nullptr;
 std::atomic<std::chrono::steady_clock::time_point> last_signal;
+thread_local int handler_depth = 0;
 
 void note_signal(int number) {
   last_signal = std::chrono::steady_clock::now();
@@ -39,11 +42,23 @@ void watch_for_signals() {
 
 void set_interrupt_check(InterruptCheck check) { interrupt_check = check; }
 
+bool was_signalled() {
+  if (interrupt_check == nullptr) {
+    return false;
+  }
+  watch_for_signals();
+  return last_signal.load() != std::chrono::steady_clock::time_point();
+}
+
+bool is_in_signal_handler() { return handler_depth > 0; }
+
 void throw_if_interrupted() {
   if (const InterruptCheck check = interrupt_check) {
     watch_for_signals();
     // An older signal was meant for something else, which has dealt with it.
     constexpr std::chrono::milliseconds kRecent{500};
+    ++handler_depth;
+    const auto done = c10::make_scope_exit([] { --handler_depth; });
     check(std::chrono::steady_clock::now() - last_signal.exchange({}) < kRecent);
   }
 }

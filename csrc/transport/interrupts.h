@@ -11,5 +11,10 @@ void set_interrupt_check(InterruptCheck check);
 
 // Long waits call this a few times a second.
 void throw_if_interrupted();
+// Whether a SIGINT has come that should not wait for the next of those calls.
+bool was_signalled();
+
+// True while this thread runs the program's signal handlers, in the middle of a wait.
+bool is_in_signal_handler();
 
 }  // namespace lazyshard

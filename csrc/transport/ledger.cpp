@@ -21,41 +21,128 @@ void go_home(Shard& shard) {
 
 }  // namespace
 
-void Ledger::record(const Shard& shard, std::string_view op, uint64_t op_hash) {
-  digest_ = mix(mix(digest_, shard.id), mix(shard.now.stamp.history, op_hash));
-  ++writes_;
+void Ledger::record(const Shard& shard, std::string_view op, uint64_t op_hash, uint64_t operands) {
+  digest_ = mix(mix(digest_, shard.id), mix(mix(shard.now.stamp.history, op_hash), operands));
   if (journal_.size() < kJournalLimit) {
-    journal_.push_back({op, &shard});
+    journal_.push_back({op, &shard, operands});
   }
 }
 
-void Ledger::add(const ShardPtr& shard, std::string_view op) {
-  const std::lock_guard lock(mutex_);
-  shard->id = next_id_++;
-  shard->now.stamp.history = mix(shard->layout.numel(), static_cast<uint64_t>(shard->dtype));
-  shard->now.written = mark_stream(shard->now.data.device());
-  shard->settled_version = -1;
-  shards_.push_back(shard);
-  record(*shard, op, hash_text(op));
+std::vector<ShardPtr>::iterator Ledger::place_of(int64_t id) {
+  return std::ranges::lower_bound(shards_, id, {}, &Shard::id);
 }
 
-void Ledger::begin_write(std::span<Shard* const> shards, std::string_view op, bool in_place) {
+void Ledger::copy_device_hash(const Shard& shard, std::string_view op, const Operands& operands) {
+  if (const at::Tensor bytes = operands.on_device(); bytes.defined()) {
+    at::Tensor host = allocate_pinned(bytes.numel()).copy_(bytes, /*non_blocking=*/true);
+    device_hashes_.push_back({op, *place_of(shard.id), std::move(host), mark_stream(bytes.device()),
+                              operands.is_large()});
+  }
+}
+
+void Ledger::add(const ShardPtr& shard, std::string_view op, const Operands& operands,
+                 size_t item) {
   const uint64_t op_hash = hash_text(op);
   const std::lock_guard lock(mutex_);
+  shard->id = next_id_++;
+  shards_.push_back(shard);
+  if (item == 0) {
+    copy_device_hash(*shard, op, operands);
+  }
+  shard->now.stamp.history = mix(mix(shard->layout.numel(), static_cast<uint64_t>(shard->dtype)),
+                                 mix(op_hash, operands.hash(item)));
+  shard->now.written = mark_stream(shard->now.data.device());
+  shard->now.device_hashes = compared_hashes_ + std::ssize(device_hashes_);
+  shard->settled_version = -1;
+  record(*shard, op, op_hash, operands.hash(item));
+  ++writes_;
+}
+
+void Ledger::begin_write(std::span<Shard* const> shards, std::string_view op, bool in_place,
+                         const Operands& operands) {
+  const uint64_t op_hash = hash_text(op);
+  const std::lock_guard lock(mutex_);
+  if (!shards.empty()) {
+    copy_device_hash(*shards.front(), op, operands);
+  }
+  for (size_t item = 0; item < shards.size(); ++item) {
+    Shard& shard = *shards[item];
+    if (!shard.writing) {  // Or it is listed twice.
+      if (!in_place || shard.read) {
+        at::Tensor copy = shard.now.data.clone();
+        shard.retired.push_back(shard.now);
+        shard.now.data = std::move(copy);
+        shard.read = false;
+      }
+      shard.writing = true;
+      shard.follows_origin = false;
+      shard.norm.reset();
+      ++shard.now.stamp.version;
+      ++shard.edition;
+    }
+    shard.now.stamp.history = mix(shard.now.stamp.history, mix(op_hash, operands.hash(item)));
+    shard.now.device_hashes = compared_hashes_ + std::ssize(device_hashes_);
+    record(shard, op, op_hash, operands.hash(item));
+    ++writes_;
+  }
+}
+
+void Ledger::fail_write(std::span<Shard* const> shards) {
+  constexpr std::string_view kFailed = "a write that raised an error";
+  const std::lock_guard lock(mutex_);
   for (Shard* shard : shards) {
-    if (shard->writing) {  // Listed twice.
-      continue;
+    shard->now.stamp.history = mix(shard->now.stamp.history, hash_text(kFailed));
+    record(*shard, kFailed, 0, 0);
+    ++writes_;
+  }
+}
+
+void Ledger::remark(const Shard& shard, std::string_view what, uint64_t value) {
+  const std::lock_guard lock(mutex_);
+  record(shard, what, hash_text(what), value);
+}
+
+uint64_t Ledger::device_hash(std::span<const Content> contents) {
+  std::vector<DeviceHash> due;
+  {
+    const std::lock_guard lock(mutex_);
+    int64_t count = 0;
+    for (const Content& content : contents) {
+      count = std::max(count, content.device_hashes - compared_hashes_);
     }
-    if (!in_place || shard->read) {
-      at::Tensor copy = shard->now.data.clone();
-      shard->retired.push_back(shard->now);
-      shard->now.data = std::move(copy);
-      shard->read = false;
+    due.assign(device_hashes_.begin(), device_hashes_.begin() + count);
+  }
+  uint64_t hash = 0;
+  for (const DeviceHash& one : due) {
+    one.copied->synchronize();
+    hash = mix(hash, fingerprint(one.bytes));
+  }
+  return hash;
+}
+
+StreamPoint Ledger::device_hashes_due(bool all) {
+  const std::lock_guard lock(mutex_);
+  const bool due =
+      all ? !device_hashes_.empty() : std::ranges::any_of(device_hashes_, &DeviceHash::is_large);
+  return due ? device_hashes_.back().copied : nullptr;
+}
+
+void Ledger::remark_device_hashes() {
+  for (const DeviceHash& one : device_hashes_) {  // Only this thread changes the list.
+    if (!one.copied->query()) {                   // It came from another stream than the last.
+      one.copied->synchronize();
     }
-    shard->writing = true;
+    remark(*one.shard, one.op, fingerprint(one.bytes));
+  }
+  comparing_ = true;
+}
+
+void Ledger::forget_caches() {
+  const std::lock_guard lock(mutex_);
+  for (const ShardPtr& shard : shards_) {
+    ++shard->edition;
     shard->norm.reset();
-    shard->now.stamp = {shard->now.stamp.version + 1, mix(shard->now.stamp.history, op_hash)};
-    record(*shard, op, op_hash);
+    shard->settled_version = -1;
   }
 }
 
@@ -67,6 +154,7 @@ void Ledger::end_write(std::span<Shard* const> shards) {
         previous != nullptr && previous->now.data.device() == shard->now.data.device();
     shard->now.written = shared ? previous->now.written : mark_stream(shard->now.data.device());
     shard->writing = false;
+    ++shard->edition;
     previous = shard;
   }
 }
@@ -98,7 +186,7 @@ Ledger::Lookup Ledger::find(int64_t epoch, const Wanted& wanted) {
   if (epoch > epoch_ || wanted.id >= next_id_) {
     return {State::kLater, {}, "a new sharded tensor"};
   }
-  const auto place = std::ranges::lower_bound(shards_, wanted.id, {}, &Shard::id);
+  const auto place = place_of(wanted.id);
   if (place == shards_.end() || (*place)->id != wanted.id) {
     return {State::kGone, {}, "a sharded tensor"};
   }
@@ -117,13 +205,12 @@ Ledger::Lookup Ledger::find(int64_t epoch, const Wanted& wanted) {
     return {State::kDiffers, {}, shard.name};
   }
   shard.read = shard.read || &content == &shard.now;
-  return {State::kReady, content};
+  return {State::kReady, content, shard.name};
 }
 
 Ledger::Account Ledger::open_fence() {
   const std::lock_guard lock(mutex_);
-  at_fence_ = true;
-  Account account{{}, digest_, false};
+  Account account{{}, false};
   account.held.reserve(shards_.size());
   for (const ShardPtr& shard : shards_) {
     account.held.push_back(!shard->freed);
@@ -160,8 +247,29 @@ void Ledger::settle(const std::vector<bool>& held_anywhere, bool pausing) {
 
 void Ledger::start_epoch() {
   const std::lock_guard lock(mutex_);
-  at_fence_ = false;
+  if (std::exchange(comparing_, false)) {
+    compared_hashes_ += std::ssize(std::exchange(device_hashes_, {}));
+  }
   ++epoch_;
+}
+
+void Ledger::pass_meeting() {
+  at_meeting_ = false;
+  ++meetings_;
+}
+
+uint64_t Ledger::digest() {
+  const std::lock_guard lock(mutex_);
+  return digest_;
+}
+
+std::string Ledger::advice_on_writes() const {
+  return c10::str("Every rank must make the same writes to sharded tensors.",
+                  in_scope_
+                      ? " That holds inside a step too. If the optimizer shares out its work, "
+                        "as ZeroRedundancyOptimizer and distributed Muon do, use its form "
+                        "for one device: the state is sharded already."
+                      : "");
 }
 
 bool Ledger::empty() {
@@ -175,7 +283,7 @@ std::vector<std::string> Ledger::journal() {
   lines.reserve(journal_.size());
   for (const Entry& entry : journal_) {
     lines.push_back(c10::str(entry.op, " on ", entry.shard->name, " (", entry.shard->layout.numel(),
-                             " elements)"));
+                             " elements)\t", entry.operands));
   }
   return lines;
 }

@@ -3,6 +3,7 @@
 #include <mutex>
 #include <span>
 
+#include "csrc/tensor/fingerprint.h"
 #include "csrc/transport/message.h"
 
 // Note [Versions and fences]
@@ -28,11 +29,26 @@ class Ledger {
   };
 
   // Gives a new shard its id.
-  void add(const ShardPtr& shard, std::string_view op);
+  void add(const ShardPtr& shard, std::string_view op, const Operands& operands, size_t item);
 
   // Between these two calls `now.data` may be written. `op` must outlive the epoch.
-  void begin_write(std::span<Shard* const> shards, std::string_view op, bool in_place);
+  void begin_write(std::span<Shard* const> shards, std::string_view op, bool in_place,
+                   const Operands& operands = Operands());
   void end_write(std::span<Shard* const> shards);
+  // Between them: the write has raised an error, perhaps on this rank alone.
+  void fail_write(std::span<Shard* const> shards);
+
+  // Something of `shard` that is no write, and that the next meeting compares all the same.
+  void remark(const Shard& shard, std::string_view what, uint64_t value);
+  // The hash of the operands on a device that led to `contents` and that no fence has compared. It
+  // waits for the device.
+  uint64_t device_hash(std::span<const Content> contents);
+  // What the next fence should wait for, if anything. It compares those hashes only if it does.
+  StreamPoint device_hashes_due(bool all);
+  void remark_device_hashes();
+
+  // Makes every gathered copy and known norm stale.
+  void forget_caches();
 
   void mark_read(Shard& shard);
   void release(Shard& shard);
@@ -45,7 +61,6 @@ class Ledger {
   // A rank's side of a fence: which shards it still holds, in id order, and what it wrote.
   struct Account {
     std::vector<bool> held;
-    uint64_t digest;
     bool away_from_home;
   };
   Account open_fence();
@@ -56,9 +71,25 @@ class Ledger {
 
   int64_t epoch() const { return epoch_; }
   int64_t writes() const { return writes_; }
-  bool at_fence() const { return at_fence_; }
+  // Of this epoch's writes.
+  uint64_t digest();
   bool empty();
-  // This epoch's writes, one line each.
+
+  // A meeting is a fence, or any other wait for all ranks during which this one writes nothing.
+  void reach_meeting() { at_meeting_ = true; }
+  void pass_meeting();
+  bool at_meeting() const { return at_meeting_; }
+  int64_t meetings() const { return meetings_; }
+
+  void set_in_scope(bool in_scope) { in_scope_ = in_scope; }
+  // What to tell a user whose ranks have made different writes, and used different operands.
+  std::string advice_on_writes() const;
+  static constexpr std::string_view kAdviceOnValues =
+      "Each rank stores a part of a sharded tensor, so all must write the same values. First "
+      "broadcast or all-reduce what differs (a tensor, a gradient, a learning rate, a seed), or "
+      "pass the parameter in `ignore`.";
+
+  // This epoch's writes, one line each. A tab and the hash of its operands end each line.
   std::vector<std::string> journal();
 
   // The freed shards that still take memory, and a way to drop them ahead of the next fence.
@@ -69,18 +100,33 @@ class Ledger {
   struct Entry {
     std::string_view op;
     const Shard* shard;
+    uint64_t operands;
+  };
+  struct DeviceHash {
+    std::string_view op;
+    ShardPtr shard;
+    at::Tensor bytes;  // On the host, once `copied` is reached.
+    StreamPoint copied;
+    bool is_large;
   };
 
-  void record(const Shard& shard, std::string_view op, uint64_t op_hash);
+  void record(const Shard& shard, std::string_view op, uint64_t op_hash, uint64_t operands);
+  void copy_device_hash(const Shard& shard, std::string_view op, const Operands& operands);
+  std::vector<ShardPtr>::iterator place_of(int64_t id);
 
   std::mutex mutex_;
   std::vector<ShardPtr> shards_;
   std::vector<Entry> journal_;
+  std::vector<DeviceHash> device_hashes_;
+  int64_t compared_hashes_ = 0;  // How many came before those.
+  bool comparing_ = false;
   int64_t next_id_ = 0;
   uint64_t digest_ = 0;
   std::atomic<int64_t> epoch_ = 0;
   std::atomic<int64_t> writes_ = 0;
-  std::atomic<bool> at_fence_ = false;
+  std::atomic<int64_t> meetings_ = 0;
+  std::atomic<bool> at_meeting_ = false;
+  std::atomic<bool> in_scope_ = false;
 };
 
 }  // namespace lazyshard

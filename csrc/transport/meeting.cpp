@@ -41,18 +41,22 @@ Slip merge_slips(Slip a, const Slip& b) {
             ". Every rank must make the same backward() calls, optimizer steps and writes "
             "to sharded tensors, in the same order.");
       });
-  if (reason.empty()) {
-    reason = first_difference(channel, ledger.journal(), [&](auto& first, auto& mine) {
-      const auto said = [](const std::string& line) {
-        return line.empty() ? "no further write" : line;
-      };
-      return c10::str("before ", topic, ", rank ", leader, " made ", said(first), " where rank ",
-                      rank, " made ", said(mine),
-                      ". Every rank must make the same writes to sharded tensors.");
-    });
-  }
-  channel.fail(reason.empty() ? c10::str("the ranks made different writes before ", topic, ".")
-                              : reason);
+  const std::string when = reason.empty() ? c10::str("before ", topic) : " Before that";
+  reason += first_difference(channel, ledger.journal(), [&](auto& first, auto& mine) {
+    const auto said = [](const std::string& line) {
+      return line.empty() ? "no further write" : line.substr(0, line.rfind('\t'));
+    };
+    if (said(first) == said(mine)) {
+      return c10::str(when, ", ranks ", leader, " and ", rank, " made ", said(mine),
+                      " with different values. ", Ledger::kAdviceOnValues);
+    }
+    return c10::str(when, ", rank ", leader, " made ", said(first), " where rank ", rank, " made ",
+                    said(mine), ". ", ledger.advice_on_writes());
+  });
+  channel.fail(reason.empty() ? c10::str("the ranks made different writes before ", topic, ". ",
+                                         ledger.advice_on_writes())
+                              : reason,
+               Fault::kDisagreement);
 }
 
 }  // namespace

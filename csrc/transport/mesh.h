@@ -37,9 +37,9 @@ class Mesh {
   // rank is alone there. `use` tells several apart.
   BackendPtr communicator(const Channel& channel, c10::Device device, std::string_view use);
 
-  // Around each fence, so that a wait that cannot end is explained.
+  // Before each meeting, so that a wait that cannot end is explained.
   void reach_fence(std::string_view topic);
-  void pass_fence() { order_.pass_fence(); }
+  CollectiveOrder& order() { return order_; }
 
   // As their namesakes for one channel. `reach` and `trace` concern the row alone.
   Ballot meet(std::string_view topic, uint64_t digest, Ballot mine);

@@ -11,6 +11,8 @@ struct MessageHeader {
   int64_t number;
   int64_t writes;
   double order;
+  int64_t meetings;
+  uint64_t device_hash;
   uint32_t shard_count;
   uint32_t text_size;
 };
@@ -30,6 +32,8 @@ std::vector<std::byte> encode(const Message& message) {
                              message.number,
                              message.writes,
                              message.order,
+                             message.meetings,
+                             message.device_hash,
                              static_cast<uint32_t>(message.shards.size()),
                              static_cast<uint32_t>(text.size())};
   std::vector<std::byte> bytes(sizeof(header) + shards.size() + text.size());
@@ -53,6 +57,8 @@ std::optional<Message> decode(std::span<const std::byte> bytes) {
   }
   Message message{static_cast<Message::Type>(header.type), header.epoch, header.number,
                   header.writes, header.order};
+  message.meetings = header.meetings;
+  message.device_hash = header.device_hash;
   message.shards.resize(header.shard_count);
   std::copy_n(bytes.begin(), shard_bytes,
               std::as_writable_bytes(std::span(message.shards)).begin());

@@ -24,7 +24,9 @@ struct Message {
     kNudge,     // Join the planned gathers up to slot `number`.
     kFreed,     // The ranks below the sender all freed the set of shards that hashes to `number`.
     kRelease,   // Every rank did.
-    kAbort,     // The job is broken; `text` says how. `number` is as for Channel::report.
+    kEdited,    // Forget what you have cached, and send a receipt.
+    kAbort,     // The job is broken; `text` says how. `number` is the Fault.
+    kLeaving,   // The sender will read no more from a job that is broken.
     kQuery,     // Where do you stand?
     kStanding,  // `text` says where.
     kPing,      // See CollectiveOrder::heartbeat.
@@ -40,6 +42,8 @@ struct Message {
   double order = 0;
   std::vector<Wanted> shards{};
   std::string text{};
+  int64_t meetings = 0;      // How many the sender has passed.
+  uint64_t device_hash = 0;  // See Ledger::device_hash.
 
   bool operator==(const Message&) const = default;
 };

@@ -27,7 +27,7 @@ void Parcel::send_as(std::span<const c10::ScalarType> dtypes) {
     const bool at_home = sizes[index] == 0 && dtypes[index] == member.shard->dtype;
     member.sent =
         at_home ? member.home : copies.narrow(0, offsets[index], sizes[index]).view(dtypes[index]);
-    member.sent_version = -1;
+    member.sent_edition = -1;
   }
 }
 
@@ -41,11 +41,9 @@ int64_t Parcel::sent_bytes() const {
 
 void Parcel::refresh() {
   for (Member& member : members) {
-    const int64_t version = member.shard->now.stamp.version;
-    // Edits through local_shard leave the version as it was.
-    const bool stale =
-        std::exchange(member.sent_version, version) != version || member.shard->edits.has_value();
-    if (stale && !member.sent.is_same(member.home)) {
+    const int64_t edition = member.shard->edition;
+    if (std::exchange(member.sent_edition, edition) != edition &&
+        !member.sent.is_same(member.home)) {
       member.sent.copy_(member.home);
     }
   }

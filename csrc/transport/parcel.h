@@ -15,7 +15,7 @@ class Parcel {
     c10::ScalarType room;  // which has room for this dtype: its own, or mixed precision's.
     at::Tensor home;       // This rank's chunk, padding included.
     at::Tensor sent;       // What travels: `home`, or a copy, perhaps of a narrower dtype.
-    int64_t sent_version = -1;
+    int64_t sent_edition = -1;
 
     // The dtype in which it should travel.
     c10::ScalarType wanted() const {

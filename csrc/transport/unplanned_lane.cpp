@@ -28,18 +28,22 @@ std::vector<double> norms_on_host(std::span<const Content> contents, double orde
 Message UnplannedLane::make_request(Message::Type type, std::span<const Target> targets) {
   Message request{type, ledger_.epoch(), tags::kFirstReply + requests_++ % tags::kReplies,
                   ledger_.writes()};
+  std::vector<Content> contents;
   for (const auto& [shard, offset, dtype] : targets) {
     TORCH_CHECK(!shard->writing, "lazyshard: rank ", channel_.job_rank(), " read ", shard->name,
                 " while it was being written. Read gradients once backward() has returned.");
     ledger_.mark_read(*shard);
     request.shards.push_back({shard->id, shard->now.stamp, static_cast<int64_t>(dtype)});
+    contents.push_back(shard->now);
   }
+  request.meetings = ledger_.meetings();
+  request.device_hash = ledger_.device_hash(contents);
   targets.front().shard->counters->requests += channel_.size() - 1;
   return request;
 }
 
 TransferPtr UnplannedLane::fetch(std::span<const Target> targets, const at::Tensor& buffer) {
-  channel_.check();
+  channel_.check(kReadable);
   auto exchange = std::make_unique<Exchange>(channel_);
   exchange->keep(buffer);
   // Where the peers' parts land: in place, or for an accelerator on the host first.
@@ -93,7 +97,8 @@ TransferPtr UnplannedLane::fetch(std::span<const Target> targets, const at::Tens
 }
 
 std::vector<double> UnplannedLane::norms(std::span<Shard* const> shards, double order) {
-  channel_.check();
+  channel_.check(kReadable);
+  const Fault tolerated = channel_.fault();
   const auto count = std::ssize(shards);
   const at::Tensor answers =
       allocate_bytes(channel_.size() * count * int64_t{sizeof(double)}, at::kCPU);
@@ -117,7 +122,7 @@ std::vector<double> UnplannedLane::norms(std::span<Shard* const> shards, double 
   std::vector<Content> mine;
   std::ranges::transform(shards, std::back_inserter(mine), &Shard::now);
   std::ranges::copy(norms_on_host(mine, order), partial + channel_.rank() * count);
-  channel_.await(exchange, "for the parts of a norm");
+  channel_.await(exchange, "for the parts of a norm", {}, tolerated);
 
   std::vector<double> norms(partial, partial + count);
   for (int64_t index = count; index < channel_.size() * count; ++index) {
@@ -143,30 +148,46 @@ void UnplannedLane::catch_up() {
 
 bool UnplannedLane::try_answer(const Request& request) {
   using State = Ledger::Lookup::State;
-  // The missing write will never come if this rank has made as many as the asker, or is at a fence,
-  // which cannot end while the asker waits.
-  const bool stuck = ledger_.epoch() == request.message.epoch &&
-                     (ledger_.at_fence() || ledger_.writes() >= request.message.writes);
+  // The missing write will never come if this rank has made as many as the asker, is at a meeting,
+  // which cannot end while the asker waits, or can make no more.
+  const bool stuck =
+      channel_.failed() ||
+      (ledger_.epoch() == request.message.epoch && ledger_.meetings() == request.message.meetings &&
+       (ledger_.at_meeting() || ledger_.writes() >= request.message.writes));
+  const int asker = channel_.job_rank(request.source);
+  const auto refuse = [&](const auto&... words) {
+    channel_.report(c10::str(words...), Fault::kWrongValue);
+    return true;
+  };
   std::vector<Content> contents;
+  std::string name;
   for (const Wanted& wanted : request.message.shards) {
-    Ledger::Lookup found = ledger_.find(request.message.epoch, wanted);
-    if (found.state == State::kReady) {
-      contents.push_back(std::move(found.content));
-      continue;
-    }
+    // After a fault this rank may never end a fence that the asker has passed.
+    Ledger::Lookup found = ledger_.find(channel_.failed() ? 0 : request.message.epoch, wanted);
     if (found.state == State::kBeingWritten || (found.state == State::kLater && !stuck)) {
       return false;
     }
-    channel_.report(
-        found.state == State::kGone
-            ? c10::str("rank ", channel_.job_rank(request.source), " read ", found.name,
-                       " after rank ", channel_.job_rank(),
-                       " had overwritten or freed it. Inside optimizer.step() and "
-                       "lazyshard.collective() every rank must run the same ops; read it outside.")
-            : c10::str("ranks ", channel_.job_rank(request.source), " and ", channel_.job_rank(),
-                       " made different writes to ", found.name,
-                       ". Every rank must make the same writes to sharded tensors."));
-    return true;
+    if (found.state == State::kGone) {
+      return refuse("rank ", asker, " read ", found.name, " after rank ", channel_.job_rank(),
+                    " had overwritten or freed it. Inside optimizer.step() and "
+                    "lazyshard.collective() every rank must run the same ops; read it outside. ",
+                    ledger_.advice_on_writes());
+    }
+    if (found.state != State::kReady) {
+      const bool differs = found.state == State::kDiffers;
+      return refuse("ranks ", asker, " and ", channel_.job_rank(), " made different writes to ",
+                    found.name, differs ? ": other ops, or other values. " : ". ",
+                    ledger_.advice_on_writes(), differs ? " " : "",
+                    differs ? Ledger::kAdviceOnValues : "");
+    }
+    name = contents.empty() ? std::move(found.name) : name;
+    contents.push_back(std::move(found.content));
+  }
+  // A fence that ends meanwhile has compared the hashes itself.
+  if (ledger_.device_hash(contents) != request.message.device_hash &&
+      ledger_.epoch() == request.message.epoch) {
+    return refuse("ranks ", asker, " and ", channel_.job_rank(), " wrote different values to ",
+                  name, " or to a tensor before it. ", Ledger::kAdviceOnValues);
   }
   answer(request, contents);
   return true;

@@ -1,11 +1,11 @@
 """Makes a step of saving or loading fail on every rank if it fails on one."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
+import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.checkpoint import CheckpointException
 
 from lazyshard import _groups, _native
 from lazyshard._tensor import is_sharded
@@ -14,9 +14,40 @@ _KINDS = FileNotFoundError, OSError, ValueError, RuntimeError
 
 
 def root_cause(error: BaseException) -> BaseException:
+    from torch.distributed.checkpoint import CheckpointException
+
     while isinstance(error, CheckpointException):
         error = next(iter(error.failures.values()))[0]
     return error
+
+
+def check_same_values(
+    sharded: list[torch.Tensor], source: str, read_wholes: Callable[[], Iterable[torch.Tensor]]
+) -> None:
+    """Collective. Raises unless the ranks are about to load the same values into `sharded`.
+
+    Equal `source` texts prove that. Otherwise each rank reads the tensors whole, to compare them.
+    """
+    first_text = lambda text: _native.call("_first_text", sharded[0], "a load", text)
+    if not first_text("differs" if first_text(source) != source else ""):
+        return
+    prints, rank = [], _groups.job_rank()
+    try:
+        prints = [str(_native.call("_fingerprint", whole)) for whole in read_wholes()]
+        problem = ""
+    except BaseException as error:
+        if not isinstance(cause := root_cause(error), Exception):
+            raise
+        problem = f"rank {rank} cannot read its checkpoint: {str(cause)[:500]}"
+    leader, *firsts = first_text(" ".join([str(rank), *prints])).split()
+    for tensor, first, own in zip(sharded, firsts, prints):
+        if first != own and not problem:
+            problem = (
+                f"ranks {leader} and {rank} are loading different checkpoints, which differ in "
+                f"{_native.call('_name_of', tensor)}. Broadcast the path from one rank"
+            )
+    if problem := first_text(problem.encode(errors="backslashreplace").decode()):
+        raise ValueError(f"lazyshard: {problem}. Nothing has been changed.")
 
 
 class Ranks:
@@ -56,13 +87,14 @@ class Ranks:
             yield
         except dist.DistError:
             raise
-        except (Exception, CheckpointException) as error:
+        except BaseException as error:  # As DCP's own errors are.
             cause = root_cause(error)
             if not isinstance(cause, Exception):
                 raise cause from None
             kind = next((i for i, kind in enumerate(_KINDS) if isinstance(cause, kind)), -1)
             reason = str(cause).removeprefix("lazyshard: ").rstrip(".")
+            reason = reason if len(reason) < 800 else f"{reason[:500]} ... {reason[-200:]}"
             text = f"{kind} {self._function} failed on rank {_groups.job_rank()}: {reason}."
         if text := self.first_text(text):
             kind_text, _, message = text.partition(" ")
-            raise _KINDS[int(kind_text)](f"lazyshard: {message} {outcome}") from cause
+            raise _KINDS[int(kind_text)](f"lazyshard: {message} {outcome}".rstrip()) from cause

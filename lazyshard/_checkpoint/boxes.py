@@ -1,18 +1,30 @@
 """A rank's elements of a tensor, as the rectangular boxes that checkpoint formats speak of."""
 
+import contextlib
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 
-from lazyshard import _native
+from lazyshard import _native, _torch_internals
+from lazyshard._scopes import overwriting
 from lazyshard._tensor import is_sharded
+
+_being_loaded: dict[int, bool] = {}  # By storage: whether this rank has begun to write to it.
 
 
 class Box(NamedTuple):
     offsets: tuple[int, ...]
     data: torch.Tensor  # An alias of the elements.
+    owner: int = 0  # The id of its tensor's storage.
+
+    def to_write(self) -> torch.Tensor:
+        """`data`, for a load that is about to write to it."""
+        if self.owner in _being_loaded:
+            _being_loaded[self.owner] = True
+        return self.data
 
     def slices(self) -> tuple[slice, ...]:
         return tuple(slice(at, at + size) for at, size in zip(self.offsets, self.data.shape))
@@ -49,16 +61,52 @@ def boxes_of(tensor: torch.Tensor) -> list[Box]:
     if not has_boxes(tensor):
         return [Box(origin, tensor.detach())]
     dim, begin = _native.call("_local_place", tensor)
+    owner = _torch_internals.storage_id(tensor)
+    if owner not in _being_loaded:
+        _native.call("_check_filled", tensor)
     local = _native.call("_local_elements", tensor)
     if tensor.numel() == 0:
         return [Box(origin, local.new_empty(tensor.shape))]
     if dim >= 0:
-        return [Box((*origin[:dim], begin, *origin[dim + 1 :]), local)] if local.numel() else []
+        offsets = (*origin[:dim], begin, *origin[dim + 1 :])
+        return [Box(offsets, local, owner)] if local.numel() else []
     order = sorted(range(tensor.dim()), key=lambda d: -tensor.stride()[d])
     back = [order.index(d) for d in range(tensor.dim())]
     found, used = [], 0
     for offsets, sizes in cut([tensor.size(d) for d in order], begin, begin + local.numel()):
         data = local.narrow(0, used, math.prod(sizes)).view(sizes).permute(back)
-        found.append(Box(tuple(offsets[place] for place in back), data))
+        found.append(Box(tuple(offsets[place] for place in back), data, owner))
         used += data.numel()
     return found
+
+
+@contextlib.contextmanager
+def loading(sharded: list[torch.Tensor]) -> Iterator[list[bool]]:
+    """Collective. The body fills boxes of `sharded`. Afterwards the list says which tensors any
+    rank wrote to. If the body raised on any rank, those cannot be read until they are filled again.
+    """
+    owners = [_torch_internals.storage_id(tensor) for tensor in sharded]
+    changed: list[bool] = []
+
+    def end(completed: bool) -> bool:
+        own = [_being_loaded[owner] for owner in owners]
+        *changed[:], failed = _native.call("_end_overwrite", sharded, own, completed)
+        return bool(failed)
+
+    with overwriting(sharded):
+        _being_loaded.update(dict.fromkeys(owners, False))
+        try:
+            try:
+                yield changed
+            except BaseException:
+                with contextlib.suppress(dist.DistError):  # The body's error says more.
+                    end(completed=False)
+                raise
+            if end(completed=True):
+                raise RuntimeError(
+                    "lazyshard: the load failed on another rank. Look for that rank's own error, "
+                    "and load again on every rank."
+                )
+        finally:
+            for owner in owners:
+                _being_loaded.pop(owner, None)

@@ -2,6 +2,7 @@
 
 import math
 import pickle
+import reprlib
 import warnings
 from pathlib import Path
 from typing import Any
@@ -9,14 +10,17 @@ from typing import Any
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.metadata import TensorProperties
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from lazyshard import _torch_internals
 from lazyshard._checkpoint.boxes import boxes_of
-from lazyshard._checkpoint.protocol import as_parts
-from lazyshard._checkpoint.stored import Stored, damaged, read_json
+from lazyshard._checkpoint.checksums import INDEX, Checksums, crc_of
+from lazyshard._checkpoint.protocol import as_parts, chunk_list
+from lazyshard._checkpoint.stored import Stored, check_size, damaged, read_json
 
 FORMAT = 1
 VERSION_FILE = "lazyshard.json"
+_LONGEST_LIST = 1 << 20
 
 
 class _Properties(TensorProperties):
@@ -32,7 +36,7 @@ class _AnyTorch(pickle.Unpickler):
 
 def read_metadata(folder: Path) -> Any:
     """As DCP does, but also what a later torch has written."""
-    with open(folder / ".metadata", "rb") as file:
+    with open(folder / INDEX, "rb") as file:
         return _AnyTorch(file).load()
 
 
@@ -60,17 +64,38 @@ class DcpFolder:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         if (folder / VERSION_FILE).exists():
-            version = read_json(folder / VERSION_FILE).get("format")
+            version = read_json(folder / VERSION_FILE, most_bytes=64 << 10).get("format")
             if version != FORMAT:
                 raise ValueError(
-                    f"{folder / VERSION_FILE} gives the format {version!r}, and this lazyshard "
-                    f"reads format {FORMAT}. Upgrade lazyshard"
+                    f"{folder / VERSION_FILE} gives the format {reprlib.repr(version)}, and this "
+                    f"lazyshard reads format {FORMAT}. Upgrade lazyshard"
                 )
+        check_size(folder / INDEX, most_bytes=1 << 30)
         try:
             self.metadata = read_metadata(folder)
-        except (pickle.UnpicklingError, EOFError, AttributeError, ValueError) as error:
-            raise damaged(folder / ".metadata", error) from error
+            list(_torch_internals.stored_extents(self.metadata))
+        except OSError:
+            raise
+        except Exception as error:  # A damaged pickle can raise anything.
+            raise damaged(folder / INDEX, error) from error
+        self._checksums = Checksums(folder, self.metadata)
         check_complete(folder, self.metadata)
+
+    def identity(self) -> str:
+        """The index holds an id that is new for each save."""
+        return str(crc_of(self.folder / INDEX))
+
+    def check(self, targets: list[tuple[Stored, torch.Tensor]]) -> None:
+        entries = self.metadata.state_dict_metadata
+        self._checksums.check(
+            {
+                item.storage_index
+                for stored, tensor in targets
+                for item in create_read_items_for_chunk_list(
+                    stored.key, entries[stored.key], chunk_list(tensor)
+                )
+            }
+        )
 
     def _load(self, state: dict[str, Any]) -> None:
         folder, metadata = self.folder, self.metadata
@@ -94,6 +119,7 @@ class DcpFolder:
             for key, entry in entries.items()
             if isinstance(entry, dcp.BytesStorageMetadata)
         }
+        self._checksums.check(index for index in self.metadata.storage_data if index.fqn in leaves)
         self._load(leaves)
         tree: dict[Any, Any] = {}
         for key, entry in entries.items():
@@ -119,6 +145,6 @@ def _with_lists(node: Any) -> Any:
     """DCP's paths have numbers where there was a list, and strings for every key of a dict."""
     if not isinstance(node, dict):
         return node
-    if node and all(isinstance(key, int) for key in node):
+    if node and all(isinstance(key, int) and key < _LONGEST_LIST for key in node):
         return [_with_lists(node.get(index)) for index in range(max(node) + 1)]
     return {key: _with_lists(item) for key, item in node.items()}

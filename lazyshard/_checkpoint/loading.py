@@ -6,17 +6,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
-from lazyshard import _names, _torch_internals
+from lazyshard import _names, _native, _torch_internals
 from lazyshard._checkpoint import sources
-from lazyshard._checkpoint.agreement import Ranks
-from lazyshard._checkpoint.boxes import has_boxes
+from lazyshard._checkpoint.agreement import Ranks, check_same_values
+from lazyshard._checkpoint.boxes import has_boxes, loading
 from lazyshard._checkpoint.optimizers import OptimizerLoad
-from lazyshard._checkpoint.stored import Stored, allocate_whole, fill
-from lazyshard._scopes import overwriting, scope_over
+from lazyshard._checkpoint.stored import Stored, allocate_whole, by_source, read_whole
+from lazyshard._scopes import scope_over
 from lazyshard._tensor import is_sharded
 
+_UNCHANGED = "Nothing has been changed."
 _OLD_NORM_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 
 
@@ -104,11 +106,43 @@ def _match(
     return {name: saved[bare[name]] for name in first_names.values()}
 
 
+def _read(targets: list[tuple[Stored, torch.Tensor]], ranks: Ranks) -> None:
+    """Checks all that it can, then fills the sharded targets, and then the plain ones."""
+    in_parts = [(stored, tensor) for stored, tensor in targets if is_sharded(tensor)]
+    plain = [(stored, tensor) for stored, tensor in targets if not is_sharded(tensor)]
+    sharded = [tensor for _, tensor in in_parts]
+    outcome, changed = _UNCHANGED, []
+    if sharded:
+        with ranks.together(_UNCHANGED):
+            identity = " ".join(source.identity() for source in by_source(in_parts))
+        check_same_values(sharded, identity, lambda: (read_whole(s) for s, _ in in_parts))
+    try:
+        with loading(sharded) as changed:
+            with ranks.together(""):
+                for source, pairs in by_source(targets).items():
+                    source.check(pairs)
+            with ranks.together(""):
+                for source, pairs in by_source(in_parts).items():
+                    source.fill(pairs)
+    except (OSError, ValueError, RuntimeError) as error:
+        if names := [_native.call("_name_of", t) for t, flag in zip(sharded, changed) if flag]:
+            outcome = (
+                f"It had begun to overwrite {', '.join(names)}. Those cannot be read until they "
+                "are loaded again, and the rest is as it was."
+            )
+        if not isinstance(error, dist.DistError):
+            error.args = (f"{error} {outcome}",)
+        raise
+    with ranks.together("The sharded tensors are loaded, and the others only in part."):
+        for source, pairs in by_source(plain).items():
+            source.fill(pairs)
+
+
 @torch.no_grad()
 def load(path: str, module: nn.Module, optimizer: torch.optim.Optimizer | None) -> None:
     location = Path(path).expanduser()
     ranks = Ranks(module, "lazyshard.load", whole_job=False)
-    with ranks.together("Nothing has been changed."):
+    with ranks.together(_UNCHANGED):
         tree = sources.open_tree(location)
         entries = module.state_dict()
         saved = _match(tree, module, entries, location)
@@ -129,9 +163,8 @@ def load(path: str, module: nn.Module, optimizer: torch.optim.Optimizer | None) 
             else:
                 entries[name] = allocate_whole(saved[name], add)
         state = optimizer_load.allocate(add) if optimizer_load else {}
-        sharded = [tensor for _, tensor in targets if is_sharded(tensor)]
-        with overwriting(sharded), ranks.together("The model is partly loaded, so load it again."):
-            fill(targets)
-        module.load_state_dict(entries)  # For its hooks and extra state. The rest is in place.
-        if optimizer is not None:
-            optimizer.load_state_dict(state)
+        _read(targets, ranks)
+        with ranks.together("The weights are loaded, but perhaps not the other state."):
+            module.load_state_dict(entries)  # For its hooks and extra state. The rest is in place.
+            if optimizer is not None:
+                optimizer.load_state_dict(state)

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 from lazyshard import _native, _torch_internals
-from lazyshard._checkpoint.boxes import Box, boxes_of, has_boxes
-from lazyshard._scopes import overwriting, scope_over
+from lazyshard._checkpoint.agreement import check_same_values
+from lazyshard._checkpoint.boxes import Box, boxes_of, has_boxes, loading
+from lazyshard._scopes import scope_over
 from lazyshard._tensor import ShardedTensor, full_tensor, is_sharded
 
 
@@ -30,10 +31,10 @@ def _boxes(tensor: torch.Tensor) -> list[Box]:
     return tensor.boxes if isinstance(tensor, Parts) else boxes_of(tensor)
 
 
-def _chunk_list(tensor: torch.Tensor) -> list[Any]:
+def chunk_list(tensor: torch.Tensor) -> list[Any]:
     from torch.distributed.checkpoint import ChunkStorageMetadata
 
-    return [ChunkStorageMetadata(torch.Size(at), data.shape) for at, data in _boxes(tensor)]
+    return [ChunkStorageMetadata(torch.Size(box.offsets), box.data.shape) for box in _boxes(tensor)]
 
 
 def _write_items(tensor: torch.Tensor, fqn: str, _: Any) -> list[Any]:
@@ -46,16 +47,16 @@ def _write_items(tensor: torch.Tensor, fqn: str, _: Any) -> list[Any]:
             type=planner.WriteItemType.SHARD,
             tensor_data=planner.TensorWriteData(chunk, properties, tensor.shape),
         )
-        for chunk in _chunk_list(tensor)
+        for chunk in chunk_list(tensor)
     ]
 
 
 def _box_at(tensor: torch.Tensor, index: Any) -> torch.Tensor:
-    return next(data for at, data in _boxes(tensor) if at == tuple(index.offset))
+    return next(box for box in _boxes(tensor) if box.offsets == tuple(index.offset)).to_write()
 
 
 for _cls in ShardedTensor, Parts:
-    _cls.__create_chunk_list__ = _chunk_list  # type: ignore[union-attr]
+    _cls.__create_chunk_list__ = chunk_list  # type: ignore[union-attr]
     _cls.__create_write_items__ = _write_items  # type: ignore[union-attr]
     _cls.__get_tensor_shard__ = _box_at  # type: ignore[union-attr]
 
@@ -64,7 +65,7 @@ class _Snapshot:
     """Host copies of a rank's boxes, for `async_save`. Being no tensor, it passes the stagers."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        boxes = [Box(at, data.to("cpu", copy=True)) for at, data in boxes_of(tensor)]
+        boxes = [Box(box.offsets, box.data.to("cpu", copy=True)) for box in boxes_of(tensor)]
         self.arguments = tensor.shape, tensor.dtype, boxes
 
     def __deepcopy__(self, memo: Any) -> "_Snapshot":
@@ -108,16 +109,35 @@ def _prepare_to_save(state: dict[str, Any], ranks: list[int], is_async: bool) ->
     return prepared
 
 
-@contextlib.contextmanager
-def _loading(state: dict[str, Any]) -> Iterator[None]:
+def _whole_values(run: Callable[..., None], state: dict[str, Any]) -> Iterator[torch.Tensor]:
+    """What the checkpoint has for each sharded tensor."""
+    wholes = []
+
+    def stand_in(value: Any) -> Any:
+        if has_boxes(value):
+            wholes.append(torch.zeros(value.shape, dtype=value.dtype, device="cpu"))
+            return wholes[-1]
+        return value.clone() if isinstance(value, torch.Tensor) else value
+
+    run(_map_leaves(state, stand_in))
+    yield from wholes
+
+
+def _load(run: Callable[..., None], state: dict[str, Any], reader: Any) -> None:
     sharded: list[torch.Tensor] = []
     _map_leaves(state, lambda value: sharded.append(value) if has_boxes(value) else None)
+    if not sharded:
+        return run(state)
+    save_id = ""
+    with contextlib.suppress(Exception):  # Not every reader has one, and `run` reports errors.
+        save_id = reader.read_metadata().storage_meta.save_id
+    check_same_values(sharded, f"save {save_id}", lambda: _whole_values(run, state))
     plainly_typed = [tensor for tensor in sharded if type(tensor) is torch.Tensor]
     for tensor in plainly_typed:  # Optimizer state.
         tensor.__class__ = ShardedTensor
     try:
-        with overwriting(sharded):
-            yield
+        with loading(sharded):
+            run(state)
     finally:
         for tensor in plainly_typed:
             tensor.__class__ = torch.Tensor
@@ -125,5 +145,5 @@ def _loading(state: dict[str, Any]) -> Iterator[None]:
 
 def install() -> None:
     _torch_internals.before_dcp_saves(_prepare_to_save)
-    _torch_internals.around_dcp_loads(_loading)
+    _torch_internals.around_dcp_loads(_load)
     _torch_internals.around_dummy_steps(scope_over)

@@ -23,7 +23,7 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 
 from lazyshard import _groups, _names, _native, _registry, _torch_internals
-from lazyshard._checkpoint import dcp_folder
+from lazyshard._checkpoint import checksums, dcp_folder
 from lazyshard._checkpoint.agreement import Ranks
 from lazyshard._checkpoint.boxes import boxes_of, has_boxes
 from lazyshard._checkpoint.optimizers import state_by_name
@@ -31,6 +31,7 @@ from lazyshard._checkpoint.protocol import as_parts
 from lazyshard._checkpoint.stored import reason_of
 
 _STAGING = ".lazyshard-staging-"
+_SUMS = "checksums.json"
 _UNCHANGED = "Any earlier checkpoint at that path is as it was."
 
 
@@ -123,22 +124,23 @@ def _commit(staging: Path, row: list[int]) -> None:
                         known.chunks.extend(entry.chunks)
             merged.storage_meta = dataclasses.replace(merged.storage_meta, checkpoint_id=None)
             dcp_folder.check_complete(folder, merged)
+            index, sums = pickle.dumps(merged), {}
+            for rank in row:
+                sums.update(json.loads((staging / str(rank) / _SUMS).read_bytes()))
             version = json.dumps({"format": dcp_folder.FORMAT}).encode()
-            for name, data in (
-                (dcp_folder.VERSION_FILE, version),
-                (".metadata", pickle.dumps(merged)),
-            ):
-                _write_durably(staging / name, data)
+            _write_durably(staging / dcp_folder.VERSION_FILE, version)
+            _write_durably(staging / ".metadata", index)
+            _write_durably(folder / checksums.file_name(token), checksums.encode(sums, index))
             (staging / dcp_folder.VERSION_FILE).replace(folder / dcp_folder.VERSION_FILE)
             _sync(descriptor)
         except BaseException:
-            for file in folder.glob(f"*.{token}.distcp"):
+            for file in folder.glob(f"*.{token}.*"):
                 file.unlink()
             raise
         (staging / ".metadata").replace(folder / ".metadata")
         _sync(descriptor)
-        for file in folder.glob("*.distcp"):
-            if not file.name.endswith(f".{token}.distcp"):
+        for file in [*folder.glob("*.distcp"), *folder.glob(checksums.file_name("?" * len(token)))]:
+            if f".{token}." not in file.name:
                 with contextlib.suppress(OSError):  # The save has succeeded.
                     file.unlink()
 
@@ -158,11 +160,14 @@ def save(path: str, module: nn.Module, optimizer: torch.optim.Optimizer | None) 
         with ranks.together(_UNCHANGED), warnings.catch_warnings(), _torch_internals.Unobserved():
             warnings.filterwarnings("ignore", "torch.distributed is disabled")
             if ranks.in_first_row:
-                writer = dcp.FileSystemWriter(staging / str(_groups.job_rank()))
+                part = staging / str(_groups.job_rank())
+                writer = dcp.FileSystemWriter(part)
                 try:
                     dcp.save(state, storage_writer=writer, planner=_OwnPart(ranks), no_dist=True)
                 except dcp.CheckpointException as error:
                     raise OSError(f"cannot write to {folder}: {reason_of(error)}") from error
+                sums = checksums.compute(part, dcp_folder.read_metadata(part))
+                (part / _SUMS).write_text(json.dumps(sums))
         with ranks.together(_UNCHANGED):
             if ranks.is_first:
                 _commit(staging, row)

@@ -19,10 +19,19 @@ _HUGGING_FACE_FILES = [
 _MOST_MAPPED_BYTES = 16 << 20  # Pages of a mapped file count as this rank's until it is closed.
 
 
-class _Safetensors:
+class _File:
     def __init__(self, path: Path) -> None:
         self.path = path
 
+    def check(self, targets: list[tuple[Stored, torch.Tensor]]) -> None:
+        """These formats' readers check no sums."""
+
+    def identity(self) -> str:
+        status = self.path.stat()
+        return f"{status.st_ino} {status.st_size} {status.st_mtime_ns}"
+
+
+class _Safetensors(_File):
     def _open(self) -> Any:
         import safetensors
 
@@ -48,14 +57,11 @@ class _Safetensors:
                 mapped = 0
                 while todo and mapped < _MOST_MAPPED_BYTES:
                     stored, box = todo.pop()
-                    box.data.copy_(file.get_tensor(stored.key)[box.slices()])
+                    box.to_write().copy_(file.get_tensor(stored.key)[box.slices()])
                     mapped += box.data.nbytes
 
 
-class _Pickle:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-
+class _Pickle(_File):
     def tree(self) -> dict[Any, Any]:
         with open(self.path, "rb") as file:
             if not zipfile.is_zipfile(file):
@@ -77,15 +83,15 @@ class _Pickle:
     def fill(self, targets: list[tuple[Stored, torch.Tensor]]) -> None:
         for stored, tensor in targets:
             for box in boxes_of(tensor):
-                box.data.copy_(stored.key.detach()[box.slices()])
+                box.to_write().copy_(stored.key.detach()[box.slices()])
 
 
 def _open_index(path: Path) -> dict[Any, Any]:
-    files = read_json(path).get("weight_map")
+    files = read_json(path, most_bytes=64 << 20).get("weight_map")
     if not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
         raise ValueError(f"{path} has no weight_map from keys to file names")
-    for name in files.values():
-        if name.endswith(".json") or not (path.parent / name).is_file():
+    for name in dict.fromkeys(files.values()):
+        if name.lower().endswith(".json") or not (path.parent / name).is_file():
             raise FileNotFoundError(f"{path.parent / name} is missing. {path.name} lists it")
     trees = {name: open_tree(path.parent / name) for name in dict.fromkeys(files.values())}
     for key, name in files.items():

@@ -15,6 +15,12 @@ class Source(Protocol):
     def fill(self, targets: list[tuple["Stored", torch.Tensor]]) -> None:
         """Reads what this rank has of each target."""
 
+    def check(self, targets: list[tuple["Stored", torch.Tensor]]) -> None:
+        """Raises if that is damaged, as far as the format can tell."""
+
+    def identity(self) -> str:
+        """Ranks for which this is equal read the same values."""
+
 
 @dataclasses.dataclass
 class Stored:
@@ -29,12 +35,19 @@ class Stored:
 Add = Callable[[Stored, torch.Tensor], torch.Tensor]  # Notes a tensor to fill, and returns it.
 
 
-def fill(targets: Iterable[tuple[Stored, torch.Tensor]]) -> None:
-    by_source: dict[int, list[tuple[Stored, torch.Tensor]]] = {}
+def by_source(
+    targets: Iterable[tuple[Stored, torch.Tensor]],
+) -> dict[Source, list[tuple[Stored, torch.Tensor]]]:
+    groups: dict[Source, list[tuple[Stored, torch.Tensor]]] = {}
     for stored, tensor in targets:
-        by_source.setdefault(id(stored.source), []).append((stored, tensor))
-    for pairs in by_source.values():
-        pairs[0][0].source.fill(pairs)
+        groups.setdefault(stored.source, []).append((stored, tensor))
+    return groups
+
+
+def read_whole(stored: Stored) -> torch.Tensor:
+    whole = torch.empty(stored.shape, dtype=stored.dtype, device="cpu")
+    stored.source.fill([(stored, whole)])
+    return whole
 
 
 def allocate_whole(node: Any, add: Add) -> Any:
@@ -57,7 +70,7 @@ def reason_of(error: BaseException) -> str:
     first = cause
     while cause is not None and not isinstance(cause, OSError):
         cause = cause.__context__
-    return (str(cause or first).strip().splitlines() or [type(first).__name__])[0]
+    return (str(cause or first).strip().splitlines() or [type(first).__name__])[0][:200]
 
 
 def damaged(path: Path, error: BaseException) -> ValueError:
@@ -66,10 +79,16 @@ def damaged(path: Path, error: BaseException) -> ValueError:
     )
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def check_size(path: Path, most_bytes: int) -> None:
+    if (size := path.stat().st_size) > most_bytes:
+        raise damaged(path, ValueError(f"it has {size} bytes, and may have {most_bytes}"))
+
+
+def read_json(path: Path, most_bytes: int) -> dict[str, Any]:
+    check_size(path, most_bytes)
     try:
         content = json.loads(path.read_bytes())  # From bytes, it knows each Unicode form and BOM.
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise damaged(path, error) from error
     if not isinstance(content, dict):
         raise damaged(path, ValueError("it is not a JSON object"))

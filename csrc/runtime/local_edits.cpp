@@ -1,0 +1,78 @@
+#include "csrc/runtime/local_edits.h"
+
+#include "csrc/device/no_dispatch_guard.h"
+#include "csrc/tensor/fingerprint.h"
+#include "csrc/transport/exchange.h"
+
+namespace lazyshard {
+
+void LocalEdits::watch(const ShardPtr& shard, const at::Tensor& alias) {
+  look(shard.get());
+  aliases_.push_back(
+      {shard, alias.storage().getWeakStorageImpl(), shard->now.data, fingerprint(shard->now.data)});
+  busy_ = true;
+}
+
+void LocalEdits::look_closely(const Shard* shard) {
+  const NoDispatchGuard hidden;
+  bool edited = false;
+  std::string lost;
+  std::erase_if(aliases_, [&](Alias& alias) {
+    const bool dropped = alias.storage.expired();
+    if (alias.shard->freed) {
+      return true;
+    }
+    if (alias.shard->writing || !(dropped || shard == nullptr || shard == alias.shard.get())) {
+      return false;
+    }
+    if (const uint64_t hash = fingerprint(alias.data); std::exchange(alias.hash, hash) != hash) {
+      if (span_of(alias.data).data == span_of(alias.shard->now.data).data) {
+        edited = true;
+      } else {
+        lost = alias.shard->name;
+      }
+    }
+    return dropped;
+  });
+  if (heard_.exchange(false) || edited) {
+    ledger_.forget_caches();
+  }
+  news_ = news_ || edited;
+  busy_ = news_ || !aliases_.empty();
+  if (!lost.empty()) {
+    channel_.fail(c10::str("rank ", channel_.job_rank(), " edited ", lost,
+                           " through a local_shard from before the last write to it, which that "
+                           "write had left behind. Call local_shard again after each write."),
+                  Fault::kWrongValue);
+  }
+}
+
+bool LocalEdits::take_news() {
+  look(nullptr);
+  busy_ = !aliases_.empty();
+  return std::exchange(news_, false);
+}
+
+void LocalEdits::announce() {
+  if (!take_news()) {
+    return;
+  }
+  const NoDispatchGuard hidden;
+  Exchange receipts(channel_);
+  for (const int peer : channel_.peers()) {
+    receipts.receive(peer, tags::kReceipt, {receipts.scratch(1), 1});
+    channel_.post(peer, {Message::Type::kEdited});
+  }
+  channel_.await(receipts, "for the others to hear of an edit through local_shard");
+}
+
+void LocalEdits::handle(int source, const Message& /*announcement*/) {
+  heard_ = true;
+  auto receipt = std::make_unique<Exchange>(channel_);
+  std::byte* yes = receipt->scratch(1);
+  *yes = std::byte{1};
+  receipt->send(source, tags::kReceipt, {yes, 1});
+  channel_.finish_later(std::move(receipt));
+}
+
+}  // namespace lazyshard

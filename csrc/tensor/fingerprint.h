@@ -1,0 +1,55 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <vector>
+
+// Note [Fingerprints]
+// Each rank writes its own part of a sharded tensor. If the ranks' operands differ, the parts make
+// a tensor that no rank would hold under DDP. So a write hashes what it takes from this rank alone:
+// numbers, plain tensors, and which sharded tensors it reads. The hash goes into the target's
+// history, which every request and every meeting compares anyway. It costs no message, and the
+// mixture can never be read.
+//
+// A tensor on a device is hashed there, and the result is copied to the host in the background.
+// Requests and fences wait for it, with one exception. A few bytes, such as a clipping factor or a
+// loss scale, wait until the end of the next backward, when the host has waited for the device
+// anyway.
+
+namespace lazyshard {
+
+// Of a dense tensor's dtype and memory. It waits for the device.
+uint64_t fingerprint(const at::Tensor& dense);
+
+// What one write takes from this rank alone, for each of its items.
+class Operands {
+ public:
+  explicit Operands(size_t items = 1) : hashes_(items) {}
+
+  void add(size_t item, uint64_t value);
+  void add(size_t item, const at::Tensor& plain);
+  // An operand that every item shares.
+  template <typename Value>
+  void add_to_all(const Value& value) {
+    add(kAll, value);
+  }
+
+  uint64_t hash(size_t item) const;
+
+  // The bytes on a device that stand for the operands there. Undefined if there are none.
+  at::Tensor on_device() const;
+  // True if one of those was more than a few bytes.
+  bool is_large() const { return large_; }
+  // For further writes with the same operands. Those on a device count for all that follow.
+  void keep_to_host() { on_device_.clear(); }
+
+ private:
+  static constexpr size_t kAll = SIZE_MAX;
+
+  std::vector<uint64_t> hashes_;
+  uint64_t shared_ = 0;
+  std::vector<at::Tensor> on_device_;
+  bool large_ = false;
+};
+
+}  // namespace lazyshard
