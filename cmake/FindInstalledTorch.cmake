@@ -37,5 +37,9 @@ target_include_directories(lazyshard::torch INTERFACE
   "${TORCH_INCLUDE_DIR}" "${TORCH_INCLUDE_DIR}/torch/csrc/api/include")
 target_link_libraries(lazyshard::torch INTERFACE
   "${torch_prefix}/lib/libtorch_cpu.so" "${torch_prefix}/lib/libc10.so" Threads::Threads)
+if(NOT torch_prefix STREQUAL TORCH_ROOT)
+  # It needs the environment's libstdc++, which may be newer than the one that the linker sees.
+  target_link_options(lazyshard::torch INTERFACE -Wl,--allow-shlib-undefined)
+endif()
 target_compile_features(lazyshard::torch INTERFACE cxx_std_20)
 target_compile_definitions(lazyshard::torch INTERFACE USE_DISTRIBUTED)
