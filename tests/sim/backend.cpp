@@ -142,7 +142,11 @@ struct Target {
       case c10d::ReduceOp::SUM:
         return rows.sum(0);
       case c10d::ReduceOp::AVG:
-        // As ncclAvg does, it rounds 1/N to the dtype and multiplies each operand by that.
+        // As ncclAvg does, it divides a sum of integers. For floats it rounds 1/N to the dtype, and
+        // multiplies each operand by that.
+        if (!rows.is_floating_point()) {
+          return rows.sum(0).floor_divide(rows.size(0));
+        }
         return rows.mul(rows.new_full({}, 1.0 / static_cast<double>(rows.size(0)))).sum(0);
       case c10d::ReduceOp::MAX:
         return rows.amax(0);
