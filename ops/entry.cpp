@@ -25,6 +25,17 @@ Transport parse_transport(const std::string& argument) {
   return name == "shm" ? Transport::kShm : Transport::kC10d;
 }
 
+// Even if it has just failed. This rank would wait alone for a new one.
+std::shared_ptr<Team> team_of_model(const Manifest& manifest, int64_t model) {
+  for (const NamedTensor& named : manifest.parameters) {
+    const ShardedStorage* storage = ShardedStorage::of(named.tensor);
+    if (storage != nullptr && storage->shard().counters->model == model) {
+      return Team::of(*storage).shared_from_this();
+    }
+  }
+  return nullptr;
+}
+
 }  // namespace
 
 ShardResult shard_named(Manifest manifest, const Groups& groups, const Options& options,
@@ -42,7 +53,8 @@ ShardResult shard_named(Manifest manifest, const Groups& groups, const Options& 
     }
   }
   register_kernels();
-  const std::shared_ptr<Team> team = team_for(groups, manifest.target_device());
+  std::shared_ptr<Team> team = model ? team_of_model(manifest, *model) : nullptr;
+  team = team ? team : team_for(groups, manifest.target_device());
   for (Channel* channel : team->mesh().channels()) {
     if (options.timeout) {
       channel->set_timeout(*options.timeout);

@@ -30,6 +30,11 @@ std::vector<int64_t> local_place(const at::Tensor& tensor) {
   return {split->spec.dim, begin / (split->outer * split->inner)};
 }
 
+bool has_failed(const at::Tensor& tensor) {
+  const ShardedStorage* storage = ShardedStorage::of(tensor);
+  return storage != nullptr && Team::of(*storage).channel().failed();
+}
+
 // The job's numbers for the ranks of the row that splits `tensor`.
 std::vector<int64_t> row_of(const at::Tensor& tensor) {
   const Channel& channel = Team::of(sharded_storage(tensor, "a query")).channel();
@@ -67,8 +72,11 @@ parse_remote_device(const std::string& text) {
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(lazyshard, m) {
-  m.def("_are_seated",
-        [](at::TensorList parameters) { return std::ranges::all_of(parameters, is_seated); });
+  m.def("_are_seated", [](at::TensorList parameters) {
+    // Nothing more can be done for the model of a job that has failed.
+    return std::ranges::all_of(parameters, is_seated) ||
+           std::ranges::any_of(parameters, has_failed);
+  });
   m.def("_parse_remote_device", &parse_remote_device);
   m.def("_is_parameter_or_cast", [](const at::Tensor& tensor) {
     const ShardedStorage* storage = source_of(tensor);

@@ -3,6 +3,7 @@
 python tools/conformance.py ops        # every op_db sample, on two ranks
 python tools/conformance.py modules    # every module_db sample, forward and gradients
 python tools/conformance.py programs   # 2,000 random programs, on 2 to 4 ranks and each transport
+python tools/conformance.py wild       # 5,000 that may break the contract: a match or a named error
 """
 
 import argparse
@@ -19,8 +20,10 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 from dispatch.samples import check_modules, check_ops
 from ranks import TRANSPORTS, Ranks
 from runtime.programs import check_programs
+from runtime.wild_programs import judge_wild_programs
 
 HOUR = 3600
+GOOD = {"match", "error"}
 
 
 def run_samples(check: Callable[..., Any], transport: str) -> bool:
@@ -54,18 +57,44 @@ def run_programs(count: int) -> bool:
     return True
 
 
+def run_wild_programs(count: int) -> bool:
+    settings = list(itertools.product([2, 3, 4], TRANSPORTS))
+    share = 50  # For one set of ranks, which keep the group of each program that raises.
+
+    def run_share(start: int) -> Counter[str]:
+        size, transport = settings[start // share % len(settings)]
+        seeds = range(start, min(start + share, count))
+        with Ranks(size) as ranks:
+            reports = ranks.run(judge_wild_programs, seeds, transport=transport, seconds=HOUR)
+        worst = {
+            seed: max((report[seed] for report in reports), key=lambda v: v not in GOOD)
+            for seed in seeds
+        }
+        for seed, verdict in worst.items():
+            if verdict not in GOOD:
+                print(f"seed {seed}, {size} ranks, {transport}: {verdict}", flush=True)
+        return Counter(verdict.partition(":")[0] for verdict in worst.values())
+
+    with ThreadPoolExecutor(len(TRANSPORTS)) as pool:
+        total = sum(pool.map(run_share, range(0, count, share)), Counter[str]())
+    print(dict(total))
+    return total.keys() <= GOOD
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("what", choices=["ops", "modules", "programs"])
+    parser.add_argument("what", choices=["ops", "modules", "programs", "wild"])
     parser.add_argument(
         "--transport", choices=TRANSPORTS, default="c10d", help="for ops and modules"
     )
-    parser.add_argument("--count", type=int, default=2000, help="for programs")
+    parser.add_argument("--count", type=int, help="how many programs")
     args = parser.parse_args()
     if args.what == "programs":
-        return not run_programs(args.count)
+        return not run_programs(args.count or 2000)
+    if args.what == "wild":
+        return not run_wild_programs(args.count or 5000)
     return not run_samples(check_ops if args.what == "ops" else check_modules, args.transport)
 
 

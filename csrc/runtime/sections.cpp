@@ -99,7 +99,7 @@ void leave_scope(bool completed) {
 }
 
 void before_collective(c10d::ProcessGroup& group, std::string_view op) {
-  for (const auto& team : working_teams()) {
+  for (const auto& team : working_teams(/*meeting=*/false)) {
     team->before_collective(op, [&] { return job_ranks_of(group); });
   }
 }

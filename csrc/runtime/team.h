@@ -102,7 +102,7 @@ class Team final : public ShardOwner, public std::enable_shared_from_this<Team> 
   void refuse_capture(c10::Device device, std::string_view doing, std::string_view what) const;
   void handle(int source, const Message& message);
   std::vector<bool> hold_fence(std::string_view topic, Phase next, std::vector<bool> flags);
-  void compare_device_hashes(Phase next);
+  void compare_device_hashes();
   void hold_meeting(std::string_view topic, c10::function_ref<void()> meet);
   void shake_hands();
   void refresh_held(ShardedStorage& storage);
@@ -128,7 +128,6 @@ class Team final : public ShardOwner, public std::enable_shared_from_this<Team> 
   std::atomic<c10::Device> device_{at::kCPU};  // The last accelerator that got a shard, if any.
   std::atomic<std::thread::id> scope_thread_;
   int scope_depth_ = 0;
-  bool stepping_ = false;  // The outermost scope is a step's.
   bool paused_ = false;
   std::atomic<bool> overwriting_ = false;
   int64_t shared_epoch_ = -1;  // In which the scope's thread was found to be waiting for readers.

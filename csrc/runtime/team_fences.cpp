@@ -32,9 +32,8 @@ void Team::hold_meeting(std::string_view topic, c10::function_ref<void()> meet) 
 }
 
 // See Note [Fingerprints].
-void Team::compare_device_hashes(Phase next) {
-  const bool is_hurried = stepping_ || paused_ || next == Phase::kBackward;
-  if (const StreamPoint point = ledger_.device_hashes_due(/*all=*/!is_hurried)) {
+void Team::compare_device_hashes() {
+  if (const StreamPoint point = ledger_.last_device_hash()) {
     WorkTransfer copies(device_);
     copies.then([&] { return point; });
     channel_.await(copies, "for its device");
@@ -52,7 +51,9 @@ std::vector<bool> Team::hold_fence(std::string_view topic, Phase next, std::vect
   flags.insert(flags.end(), account.held.begin(), account.held.end());
   Ballot all;
   hold_meeting(topic, [&] {
-    compare_device_hashes(next);
+    if (topic != kStep) {
+      compare_device_hashes();
+    }
     all = mesh_.meet(topic, ledger_.digest(), {planned_.reach(), trace, std::move(flags)});
   });
   paused_ ? planned_.pause(all.reach) : planned_.finish(all.reach);
@@ -149,7 +150,6 @@ void Team::enter_scope(std::string_view topic) {
     for (const auto& cast : casts_.take_all()) {  // Inside, no rank may read alone.
       make_plain(*cast);
     }
-    stepping_ = topic == kStep;
     fence(topic, Phase::kScope);
     scope_thread_ = std::this_thread::get_id();
     ledger_.set_in_scope(true);
@@ -165,7 +165,7 @@ void Team::leave_scope(bool completed) {
     scope_thread_ = std::thread::id();
     const auto written = std::exchange(written_while_held_, {});
     const auto end = c10::make_scope_exit([&] {
-      stepping_ = overwriting_ = false;
+      overwriting_ = false;
       ledger_.set_in_scope(false);
     });
     if (completed) {

@@ -68,13 +68,16 @@ std::shared_ptr<Team> team_for(const Groups& groups, c10::Device device) {
   return team;
 }
 
-std::vector<std::shared_ptr<Team>> working_teams() {
+std::vector<std::shared_ptr<Team>> working_teams(bool meeting) {
   Registry& all = registry();
   const std::lock_guard lock(all.mutex);
   std::vector<std::shared_ptr<Team>> teams;
   for (const auto& entry : all.entries) {
     if (!entry.team->channel().failed()) {
       teams.push_back(entry.team);
+    } else if (meeting && is_broken_rule(entry.team->channel().fault()) &&
+               !entry.team->mesh().order().is_told()) {
+      entry.team->channel().check();
     }
   }
   return teams;

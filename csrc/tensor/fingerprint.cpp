@@ -84,7 +84,6 @@ void Operands::add(size_t item, const at::Tensor& plain) {
     add(item, static_cast<uint64_t>(dense.scalar_type()));
     const at::Tensor bytes = bytes_standing_for(dense);
     on_device_.push_back(on_device_.empty() ? bytes : bytes.to(on_device_.front().device()));
-    large_ = large_ || dense.nbytes() > kFewBytes;
   }
 }
 

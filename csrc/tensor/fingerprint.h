@@ -12,9 +12,8 @@
 // mixture can never be read.
 //
 // A tensor on a device is hashed there, and the result is copied to the host in the background.
-// Requests and fences wait for it, with one exception. A few bytes, such as a clipping factor or a
-// loss scale, wait until the end of the next backward, when the host has waited for the device
-// anyway.
+// Requests and fences wait for that copy. The one that opens a step does not, so a clipping factor
+// or a loss scale has the whole step in which to arrive.
 
 namespace lazyshard {
 
@@ -38,8 +37,6 @@ class Operands {
 
   // The bytes on a device that stand for the operands there. Undefined if there are none.
   at::Tensor on_device() const;
-  // True if one of those was more than a few bytes.
-  bool is_large() const { return large_; }
   // For further writes with the same operands. Those on a device count for all that follow.
   void keep_to_host() { on_device_.clear(); }
 
@@ -49,7 +46,6 @@ class Operands {
   std::vector<uint64_t> hashes_;
   uint64_t shared_ = 0;
   std::vector<at::Tensor> on_device_;
-  bool large_ = false;
 };
 
 }  // namespace lazyshard

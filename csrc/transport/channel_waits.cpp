@@ -178,8 +178,10 @@ void Channel::check_for_deadlock(int source, const Message& heartbeat) {
 }
 
 void Channel::record_failure(const std::string& reason, Fault fault) {
+  bool again = false;
   {
     const std::lock_guard lock(mutex_);
+    again = failed();
     if (is_stopped() || (failed() && fault <= kReadable)) {
       return;
     }
@@ -192,7 +194,7 @@ void Channel::record_failure(const std::string& reason, Fault fault) {
     fault_ = fault;
   }
   if (is_broken_rule(fault)) {
-    order_.break_rule("lazyshard: " + reason);
+    order_.break_rule("lazyshard: " + reason, again);
   }
 }
 

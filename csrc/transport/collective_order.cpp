@@ -171,12 +171,14 @@ bool CollectiveOrder::is_fence_thread() const {
   return fence_thread_ == std::this_thread::get_id();
 }
 
-void CollectiveOrder::break_rule(const std::string& error) {
+void CollectiveOrder::break_rule(const std::string& error, bool again) {
   std::optional<Blocked> blocked;
   {
     const std::lock_guard lock(orders().mutex);
     rule_broken_ = true;
-    blocked.swap(blocked_);
+    if (!told_ || again) {
+      blocked.swap(blocked_);
+    }
     told_ = told_ || (blocked && blocked->work);
     untold_ = told_ ? "" : error;
   }

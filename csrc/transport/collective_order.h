@@ -50,10 +50,12 @@ class CollectiveOrder {
   // Whether the sender of `heartbeat` and this rank wait for each other.
   std::optional<Deadlock> find_deadlock(const Message& heartbeat) const;
 
-  // Makes the host's wait in a collective throw `error`: this one, or else the next.
-  void break_rule(const std::string& error);
+  // Makes the host's wait in a collective throw `error`: this one, or else the next. If the
+  // program has been given an error already, only `again` ends a wait.
+  void break_rule(const std::string& error, bool again);
   // The program has been given an error, so it needs no other.
   void note_told();
+  bool is_told() const { return told_; }
   // The error that it has yet to be given, if any.
   std::string untold() const;
   bool is_rule_broken() const { return rule_broken_; }
@@ -81,7 +83,7 @@ class CollectiveOrder {
   std::map<std::string, Counts> counts_;
   std::optional<Blocked> blocked_;
   std::string untold_;
-  bool told_ = false;
+  std::atomic<bool> told_ = false;
   std::atomic<bool> rule_broken_ = false;
 };
 

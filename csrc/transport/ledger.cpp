@@ -35,8 +35,8 @@ std::vector<ShardPtr>::iterator Ledger::place_of(int64_t id) {
 void Ledger::copy_device_hash(const Shard& shard, std::string_view op, const Operands& operands) {
   if (const at::Tensor bytes = operands.on_device(); bytes.defined()) {
     at::Tensor host = allocate_pinned(bytes.numel()).copy_(bytes, /*non_blocking=*/true);
-    device_hashes_.push_back({op, *place_of(shard.id), std::move(host), mark_stream(bytes.device()),
-                              operands.is_large()});
+    device_hashes_.push_back(
+        {op, *place_of(shard.id), std::move(host), mark_stream(bytes.device())});
   }
 }
 
@@ -120,11 +120,8 @@ uint64_t Ledger::device_hash(std::span<const Content> contents) {
   return hash;
 }
 
-StreamPoint Ledger::device_hashes_due(bool all) {
-  const std::lock_guard lock(mutex_);
-  const bool due =
-      all ? !device_hashes_.empty() : std::ranges::any_of(device_hashes_, &DeviceHash::is_large);
-  return due ? device_hashes_.back().copied : nullptr;
+StreamPoint Ledger::last_device_hash() const {
+  return device_hashes_.empty() ? nullptr : device_hashes_.back().copied;
 }
 
 void Ledger::remark_device_hashes() {

@@ -43,8 +43,9 @@ class Ledger {
   // The hash of the operands on a device that led to `contents` and that no fence has compared. It
   // waits for the device.
   uint64_t device_hash(std::span<const Content> contents);
-  // What the next fence should wait for, if anything. It compares those hashes only if it does.
-  StreamPoint device_hashes_due(bool all);
+  // When the last of those will be on the host; null if there are none. A fence that has waited for
+  // that may compare them.
+  StreamPoint last_device_hash() const;
   void remark_device_hashes();
 
   // Makes every gathered copy and known norm stale.
@@ -82,6 +83,7 @@ class Ledger {
   int64_t meetings() const { return meetings_; }
 
   void set_in_scope(bool in_scope) { in_scope_ = in_scope; }
+  bool in_scope() const { return in_scope_; }
   // What to tell a user whose ranks have made different writes, and used different operands.
   std::string advice_on_writes() const;
   static constexpr std::string_view kAdviceOnValues =
@@ -107,7 +109,6 @@ class Ledger {
     ShardPtr shard;
     at::Tensor bytes;  // On the host, once `copied` is reached.
     StreamPoint copied;
-    bool is_large;
   };
 
   void record(const Shard& shard, std::string_view op, uint64_t op_hash, uint64_t operands);

@@ -42,21 +42,25 @@ Slip merge_slips(Slip a, const Slip& b) {
             "to sharded tensors, in the same order.");
       });
   const std::string when = reason.empty() ? c10::str("before ", topic) : " Before that";
-  reason += first_difference(channel, ledger.journal(), [&](auto& first, auto& mine) {
-    const auto said = [](const std::string& line) {
-      return line.empty() ? "no further write" : line.substr(0, line.rfind('\t'));
-    };
-    if (said(first) == said(mine)) {
-      return c10::str(when, ", ranks ", leader, " and ", rank, " made ", said(mine),
-                      " with different values. ", Ledger::kAdviceOnValues);
-    }
-    return c10::str(when, ", rank ", leader, " made ", said(first), " where rank ", rank, " made ",
-                    said(mine), ". ", ledger.advice_on_writes());
-  });
-  channel.fail(reason.empty() ? c10::str("the ranks made different writes before ", topic, ". ",
-                                         ledger.advice_on_writes())
-                              : reason,
-               Fault::kDisagreement);
+  const std::string writes =
+      first_difference(channel, ledger.journal(), [&](auto& first, auto& mine) {
+        const auto said = [](const std::string& line) {
+          return line.empty() ? "no further write" : line.substr(0, line.rfind('\t'));
+        };
+        if (said(first) == said(mine)) {
+          return c10::str(when, ", ranks ", leader, " and ", rank, " made ", said(mine),
+                          " with different values. ", Ledger::kAdviceOnValues);
+        }
+        return c10::str(when, ", rank ", leader, " made ", said(first), " where rank ", rank,
+                        " made ", said(mine), ". ", ledger.advice_on_writes());
+      });
+  if (reason.empty() && writes.empty()) {
+    reason =
+        c10::str("the ranks made different writes before ", topic, ". ", ledger.advice_on_writes());
+  } else if (writes.empty() && ledger.in_scope()) {
+    reason += " " + ledger.advice_on_writes();
+  }
+  channel.fail(reason + writes, Fault::kDisagreement);
 }
 
 }  // namespace

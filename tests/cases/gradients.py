@@ -243,3 +243,55 @@ def case_gradients_larger_than_a_bucket(env):
         mse(model, batch(env, step)).backward()
         update(opt, mse(model, batch(env, step + 5)))
     return {"probe": probe(model)}
+
+
+def case_float32_gradients_of_bfloat16_weights(env):
+    """In bfloat16 the small gradients would be lost beside the large one."""
+    model = nn.Linear(WIDTH, 3, bias=False, dtype=torch.bfloat16, device=env.device)
+    model.weight.grad_dtype = torch.float32
+    model = env.wrap(model)
+    for size in 768.0, 0.75, 0.75, 0.75:
+        model(placed(torch.full((1, WIDTH), size, dtype=torch.bfloat16))).sum().backward()
+    return {"sum": model.weight.grad.clone(), "bytes": model.weight.grad.element_size()}
+
+
+class WritesItsGradient(torch.autograd.Function):
+    """As a layer with fused accumulation does."""
+
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.x, ctx.weight = x, weight
+        return x @ weight.t()
+
+    @staticmethod
+    def backward(ctx, grad):
+        if ctx.weight.grad is None:
+            ctx.weight.grad = torch.zeros_like(ctx.weight)
+        ctx.weight.grad.add_(grad.t() @ ctx.x)
+        return grad @ ctx.weight, None
+
+
+def case_gradient_written_in_backward(env):
+    model = env.wrap(Net())
+    optimizer = sgd(model)
+    for step in range(3):
+        h = model.encode(batch(env, step)[0]).float()
+        update(optimizer, WritesItsGradient.apply(h, model.head.weight).square().mean())
+    return {"probe": probe(model)}
+
+
+def case_gradients_that_the_program_holds(env):
+    """Those of the head are views of one buffer, and that of the stem's bias is its own tensor."""
+    model = env.wrap(Net())
+    head, optimizer = list(model.head.parameters()), sgd(model)
+    flat = placed(torch.zeros(sum(p.numel() for p in head)))
+    for p, part in zip(head, flat.split([p.numel() for p in head])):
+        p.grad = part.view(p.shape)
+    model.stem.bias.grad = held = torch.zeros_like(model.stem.bias)
+    seen = []
+    for step in range(3):
+        mse(model, batch(env, step)).backward()
+        seen.append(torch.cat([flat, held]))
+        optimizer.step()
+        flat.zero_(), held.zero_()
+    return {"seen": torch.stack(seen), "probe": probe(model)}

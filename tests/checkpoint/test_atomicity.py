@@ -78,7 +78,7 @@ def test_a_killed_rank_leaves_the_previous_checkpoint(tmp_path, victim, changes)
         ranks.run(save_and_die, tmp_path, victim, changes, survivors=[1 - victim])
     assert value_in(tmp_path) == 1
     lazyshard.save(tmp_path, filled_with(3))
-    assert value_in(tmp_path) == 3 and len(list(tmp_path.iterdir())) == 3
+    assert value_in(tmp_path) == 3 and len(list(tmp_path.iterdir())) == 4
 
 
 @on_ranks(2, ["c10d"])

@@ -69,3 +69,25 @@ def test_data_loader_workers_come_and_go():
     for x in [*loader, *loader]:
         model(x).sum().backward()
     assert model.bias.grad.item() == 16
+
+
+def test_a_rule_that_is_found_broken_at_exit_fails_the_job():
+    source = """
+model = lazyshard.shard(torch.nn.Linear(5, 5))
+if rank == 1:
+    model.weight.data.mul_(2)
+"""
+    for status, output in start_ranks(2, source):
+        assert status == 1 and "rank 1 made aten::mul_ on 'weight'" in output
+
+
+def test_a_last_evaluation_may_outlast_the_timeout():
+    source = """
+import datetime
+model = lazyshard.shard(torch.nn.Linear(5, 5), timeout=datetime.timedelta(seconds=2))
+model.weight.data.fill_(2)
+if rank == 0:
+    time.sleep(6)
+    print(model.weight.sum().item())
+"""
+    assert start_ranks(2, source) == [(0, "50.0\n"), (0, "")]

@@ -19,9 +19,9 @@ WIDTH = 7
 
 
 class Program:
-    def __init__(self, seed, model, sharded):
+    def __init__(self, seed, model, sharded, group=None):
         self.together, self.alone = random.Random(seed), random.Random(f"{seed} {dist.get_rank()}")
-        self.model, self.sharded = model, sharded
+        self.model, self.sharded, self.group = model, sharded, group
         self.optimizer = torch.optim.SGD(
             model.parameters(), lr=0.05, momentum=0.5, foreach=seed % 2 == 0
         )
@@ -104,14 +104,16 @@ class Program:
             p.mul_(0.9)
 
     def barrier(self):
-        dist.barrier()
+        dist.barrier(self.group)
+
+    def actions(self):
+        together = [self.train] * 3 + [self.backward, self.step, self.zero_grad, self.clip]
+        return together + [self.write, self.write, self.write_in_scope, self.barrier]
 
     def run(self):
         alone = [self.read, self.read, self.evaluate, self.keep, self.free]
-        together = [self.train] * 3 + [self.backward, self.step, self.zero_grad, self.clip]
-        together += [self.write, self.write, self.write_in_scope, self.barrier]
         for _ in range(self.together.randrange(5, 20)):
-            self.together.choice(together)()
+            self.together.choice(self.actions())()
             for action in self.alone.choices(alone, k=self.alone.choice([0, 0, 1, 3])):
                 self.dawdle(0.1)
                 action()

@@ -1,0 +1,266 @@
+"""Values that differ between ranks give DDP's result, or an error on every rank."""
+
+import contextlib
+import re
+
+import pytest
+import torch
+import torch.distributed as dist
+from cases.common import PROBE, Net, adam, placed, seeded, train
+from checkpoint.common import from_meta
+from everywhere import under
+from features import options_for
+from parity import Env
+from ranks import Ranks, on_ranks, rank_device
+from torch import nn
+from torch.distributed import pipelining
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.testing import assert_close
+from twins import weights
+
+import lazyshard
+
+pytestmark = pytest.mark.core
+
+
+def like(p, odd):
+    """On the odd rank, one bit of the last element is another."""
+    value = torch.linspace(1, 2, p.numel())
+    value[-1] += odd * 2**-22
+    return placed(value.view(p.shape))
+
+
+def step_with(optimizer, **settings):
+    optimizer.param_groups[0].update(settings)
+    optimizer.step()
+
+
+def scaled_step(p, odd):
+    scaler = torch.amp.GradScaler(rank_device().type, init_scale=4.0 + 4 * odd)
+    scaler.scale(placed(torch.ones(())))
+    scaler.step(torch.optim.SGD([p], lr=0.1))
+
+
+def load_state(p, odd):
+    optimizer = torch.optim.SGD([p], lr=0.1, momentum=0.9)
+    optimizer.state[p]["momentum_buffer"] = like(p, odd)
+    optimizer.step()
+
+
+def assign_gradient(p, odd):
+    p.grad = like(p, odd)
+    torch.optim.SGD([p], lr=0.1).step()
+
+
+def edit_summoned(p, odd):
+    with lazyshard.summon_full_params(nn.ParameterList([p])):
+        p.copy_(like(p, odd))
+
+
+def compute_in_scope(p, odd):
+    with lazyshard.collective():
+        p.copy_(p * (2 + odd))
+
+
+def fail_on_one_rank(p, odd):
+    with contextlib.suppress(RuntimeError) if odd else contextlib.nullcontext():
+        torch._foreach_add_([p], [like(p, False).to(torch.complex64 if odd else p.dtype)])
+
+
+WRITES = {
+    "a tensor": lambda p, odd: p.add_(like(p, odd)),
+    "a number": lambda p, odd: p.mul_(2 + odd),
+    "a keyword": lambda p, odd: p.add_(p.grad, alpha=1 + odd),
+    "a list of numbers": lambda p, odd: torch._foreach_mul_([p], [2.0 + odd]),
+    "a scalar tensor": lambda p, odd: torch._foreach_mul_([p], placed(torch.tensor(2.0 + odd))),
+    "a choice of tensor": lambda p, odd: p.add_(p.detach() if odd else p.grad),
+    "a choice of row": lambda p, odd: p[int(odd)].zero_(),
+    "a seed": lambda p, odd: (torch.manual_seed(int(odd)), p.normal_()),
+    ".data": lambda p, odd: setattr(p, "data", like(p, odd)),
+    "by way of the gradient": lambda p, odd: p.add_(p.grad.add_(like(p, odd))),
+    "a learning rate": lambda p, odd: step_with(torch.optim.Adam([p]), lr=0.1 + odd),
+    **{
+        write.__name__: write
+        for write in (scaled_step, load_state, assign_gradient, edit_summoned, compute_in_scope)
+    },
+    "a failure": fail_on_one_rank,
+}
+
+
+def write_differently(features, then):
+    for name, write in WRITES.items():
+        model = Env(True, "", features).wrap(Net(depth=1))
+        model(placed(PROBE)).sum().backward()
+        with torch.no_grad():
+            write(model.head.weight, False)
+        model(placed(PROBE)).sum().backward()  # The same values break no rule.
+        with pytest.raises(dist.DistError) as caught:
+            with torch.no_grad():
+                write(model.head.weight, dist.get_rank() == dist.get_world_size() - 1)
+            then(model)
+            pytest.fail(f"{name} went unnoticed")
+        pattern = (
+            r"lazyshard: .*ranks? \d.*'head.weight'.*must (write the same values|make the same)"
+        )
+        assert re.match(pattern, str(caught.value)), (name, caught.value)
+        del model, caught
+        dist.barrier()
+
+
+@under((3, "cpu", "c10d", ""), (2, "cpu", "shm", "specs"), (2, "sim", "c10d", ""))
+def test_a_mixture_of_the_ranks_values_cannot_be_read(features):
+    write_differently(features, lambda model: model.head.weight.sum())
+
+
+@under((3, "cpu", "shm", ""), (4, "cpu", "c10d", "hybrid"), (2, "sim", "c10d", "no_shard"))
+def test_nor_trained_on(features):
+    write_differently(features, lambda model: model(placed(PROBE)).sum().backward())
+
+
+def read_while_the_others_wait():
+    model = lazyshard.shard(Net())
+    model.head.bias.data.fill_(dist.get_rank())
+    with pytest.raises(dist.DistError, match="different writes to 'head.bias'"):
+        if dist.get_rank() == 0:
+            print(model.head.bias)
+        dist.barrier()
+
+
+def test_ranks_that_wait_in_their_own_collective_raise_too():
+    with Ranks(3) as ranks:
+        ranks.run(read_while_the_others_wait, survivors=range(3), seconds=20)
+
+
+class SharedOutMuon(torch.optim.Optimizer):
+    """Each rank updates every Nth matrix, and then they exchange the results."""
+
+    def __init__(self, parameters, asynchronous):
+        super().__init__(parameters, {})
+        self.asynchronous = asynchronous
+
+    @torch.no_grad()
+    def step(self):
+        matrices, world = self.param_groups[0]["params"], dist.get_world_size()
+        for start in range(0, len(matrices), world):
+            group, rank = matrices[start : start + world], dist.get_rank()
+            if rank < len(group):
+                direction = group[rank].grad / group[rank].grad.norm()
+                group[rank].sub_(direction @ direction.t() @ direction)
+            works = [dist.broadcast(p, i, async_op=self.asynchronous) for i, p in enumerate(group)]
+            for work in filter(None, works):
+                work.wait()
+
+
+def step_apart(kind):
+    model = lazyshard.shard(nn.Sequential(*(nn.Linear(4, 4, bias=False) for _ in range(2))))
+    model(torch.ones(4)).sum().backward()
+    if kind == "zero":
+        optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=0.1)
+    else:
+        optimizer = SharedOutMuon(model.parameters(), asynchronous=kind == "asynchronous")
+    with pytest.raises(dist.DistError, match=r"rank.*'\d.weight'.*shares out its work"):
+        optimizer.step()
+
+
+@pytest.mark.parametrize("kind", ["blocking", "asynchronous", "zero"])
+def test_a_step_in_which_the_ranks_do_different_work_raises(kind):
+    with Ranks(3) as ranks:
+        ranks.run(step_apart, kind, survivors=range(3), seconds=30)
+
+
+@on_ranks(2, ["shm"])
+def test_zero_bubble_schedules_are_refused_and_the_others_are_not():
+    alone, _ = dist.new_subgroups(1)
+    layers = [lazyshard.shard(nn.Linear(4, 4)) for _ in range(2)]
+
+    def run(schedule):
+        stages = [
+            pipelining.PipelineStage(layer, index, 2, torch.device("cpu"), group=alone)
+            for index, layer in enumerate(layers)
+        ]
+        x = torch.full((4, 4), float(dist.get_rank()))
+        schedule(stages, 2, loss_fn=nn.functional.mse_loss).step(x, target=x)
+
+    for schedule in pipelining.ScheduleInterleavedZeroBubble, pipelining.ScheduleZBVZeroBubble:
+        with pytest.raises(RuntimeError, match=f"{schedule.__name__} would .* 'weight'.* Use a"):
+            run(schedule)
+    run(pipelining.ScheduleInterleaved1F1B)
+    assert all(lazyshard.is_sharded(layer.weight.grad) for layer in layers)
+
+
+@under((3, "cpu", "shm", ""), (4, "cpu", "c10d", "hybrid"), (2, "sim", "c10d", ""))
+def test_a_meta_model_starts_under_any_seeds(features):
+    model = from_meta(Net, **options_for(features, Net()))
+    torch.manual_seed(dist.get_rank())
+    for module in model.modules():
+        getattr(module, "reset_parameters", lambda: None)()
+    nn.init.trunc_normal_(model.stem.weight, a=-0.5, b=0.5)
+    rotation = nn.init.orthogonal_(torch.empty(4, 16), generator=seeded(dist.get_rank()))
+    model.head.weight.data.copy_(rotation)
+    model.head.bias.data = placed(torch.full((4,), 1.0 + dist.get_rank()))
+    head = lazyshard.full_tensor(model.head.weight).cpu()
+    assert_close(head @ head.t(), torch.eye(4))
+    assert model.head.bias.tolist() == [1] * 4
+    train(Env(True, ""), model)
+    everyones = [None] * dist.get_world_size()
+    dist.all_gather_object(everyones, weights(model))
+    assert_close(everyones[0], everyones[-1], rtol=0, atol=0)
+
+
+@on_ranks(2, ["shm"])
+def test_a_steady_step_sends_no_more_for_clipping_or_a_loss_scale():
+    def count_messages(clips, scales):
+        model = lazyshard.shard(Net())
+        optimizer, scaler = adam(model), torch.amp.GradScaler("cpu", enabled=scales)
+        for _ in range(3):
+            before = lazyshard.stats(model)
+            optimizer.zero_grad()
+            scaler.scale(model(PROBE).sum()).backward()
+            if clips:
+                nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            scaler.step(optimizer)
+            scaler.update()
+        state = [optimizer.state[p]["exp_avg"] for p in model.parameters()]
+        assert all(map(lazyshard.is_sharded, [*state, *(p.grad for p in model.parameters())]))
+        after = lazyshard.stats(model)
+        assert after.requests == before.requests
+        return after.control_messages - before.control_messages
+
+    # Four fences, the norms and a release. Then an agreement on overflow, and its reduction.
+    with_norms, with_overflow = count_messages(True, False), count_messages(True, True)
+    assert (with_norms, with_overflow) == (6, 8)
+
+
+def flatten(parameters):
+    flat = torch.cat([p.detach().flatten() for p in parameters])
+    for p, part in zip(parameters, flat.split([p.numel() for p in parameters])):
+        p.data = part.view_as(p)
+    return flat
+
+
+@on_ranks(2, ["shm"])
+def test_views_of_a_buffer_stay_whole_while_the_program_holds_it():
+    model = Net()
+    flat = flatten(list(model.parameters()))
+    with pytest.raises(ValueError, match="'stem.weight' and every other .* drop the buffer"):
+        lazyshard.shard(model)
+    flat = flatten(list(model.head.parameters()))
+    with pytest.warns(UserWarning, match="2 parameters stay whole, 'head.weight' first"):
+        lazyshard.shard(model)
+    assert lazyshard.is_sharded(model.stem.bias) and not lazyshard.is_sharded(model.head.bias)
+    flat.zero_()
+    output = model(PROBE)
+    (output.sum() * dist.get_rank()).backward()
+    assert not output.any() and model.head.bias.grad.tolist() == [len(PROBE) / 2] * 4
+
+
+@on_ranks(2, ["shm"])
+def test_an_edit_to_what_was_assigned_to_data_is_not_lost():
+    model = lazyshard.shard(nn.Linear(2, 1))
+    vector = torch.ones(3)
+    for expected in 3, 6:
+        nn.utils.vector_to_parameters(vector, model.parameters())
+        assert model(torch.ones(2)) == expected
+        vector *= 2
+        with pytest.raises(RuntimeError, match="assigned to the .data of 'bias'.* Assign it again"):
+            model.bias.sum()
