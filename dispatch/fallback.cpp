@@ -4,6 +4,7 @@
 
 #include "csrc/device/no_dispatch_guard.h"
 #include "csrc/tensor/filling.h"
+#include "csrc/tensor/geometry.h"
 #include "dispatch/casts.h"
 #include "dispatch/gathered.h"
 #include "dispatch/lists.h"
@@ -146,6 +147,16 @@ void record_stream(const Call& call) {
   call.finish({});
 }
 
+// Module.to_empty assigns this to `.data`, where the ranks' garbage would count as a difference.
+void blank_if_empty(const Call& call) {
+  if (call.rule.name == "aten::empty_like") {
+    const NoDispatchGuard hidden;
+    if (const at::Tensor& result = call.results().front().toTensor(); is_ordinary(result)) {
+      result.zero_();
+    }
+  }
+}
+
 // Refuses a read of what has never been filled, and returns what the op is about to fill.
 std::vector<at::Tensor> check_unfilled(const Call& call) {
   std::vector<at::Tensor> filled;
@@ -174,6 +185,7 @@ void run_by_kind(const Call& call, const Census& census) {
   } else if (rule.kind == Kind::kMetadata) {
     if (!rule.ignores_input || !try_without_gathering(call, census)) {
       call.run();
+      blank_if_empty(call);
     }
   } else if (rule.kind == Kind::kResize) {
     resize(call);

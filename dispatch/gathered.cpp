@@ -65,6 +65,9 @@ class Copies {
         const Shard& shard = entry.storage->shard();
         // The ranks' parts of random fills are as random together, under any seeds.
         Operands operands;
+        if (rule.overwrites) {
+          operands.replace();  // The rest of the tensor has been read, and so compared.
+        }
         const at::Tensor part = shard.starting && rule.ignores_input
                                     ? part_of(entry.whole, shard.layout, team.rank())
                                     : own_part(*entry.storage, entry.whole, shard.layout, operands);
@@ -85,6 +88,19 @@ class Copies {
   std::unordered_map<const ShardedStorage*, size_t> index_;
   std::vector<std::pair<at::Tensor, at::Tensor>> pairs_;  // Stand-in and original.
 };
+
+// The other ranks' values are gone, and only a broadcast from the first does not need them.
+void check_not_overruled(const Call& call, const ShardedStorage& storage) {
+  const Shard& shard = storage.shard();
+  if (shard.starting && shard.overruled && call.rule.name.find("c10d") != std::string_view::npos) {
+    const c10::IValue root = call.named("root_rank");
+    TORCH_CHECK(call.rule.name == "c10d::broadcast_" && root.toInt() == 0, "lazyshard: on rank ",
+                storage.owner().job_rank(), ", ", call.rule.name,
+                " needs this rank's own values of ", shard.name,
+                ", which was initialized with the first rank's. Run it on the plain "
+                "tensor, and then copy that in.");
+  }
+}
 
 void wait_for_communication(const Stack& results) {
   for (const c10::IValue& result : results) {
@@ -115,6 +131,7 @@ void run_on_copies(const Call& call, Copy which) {
   call.for_each_tensor([&](const TensorArgument& spec, const at::Tensor& tensor) {
     ShardedStorage* storage = ShardedStorage::of(tensor);
     if (storage != nullptr && (which == Copy::kAll || call.writes(spec))) {
+      check_not_overruled(call, *storage);
       copies.add(
           *storage, call.writes(spec),
           !(call.rule.ignores_input && call.rule.tensors.size() == 1 && is_whole_view(tensor)));

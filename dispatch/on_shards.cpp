@@ -24,17 +24,17 @@ const at::Tensor* item_of(const c10::IValue& value, size_t item) {
 
 // What an operand that does not line up with the anchor contributes to this rank's elements.
 at::Tensor sliced_to(const at::Tensor& operand, const at::Tensor& anchor, Operands& operands,
-                     size_t item) {
+                     size_t item, bool may_start) {
   at::Tensor plain = ShardedStorage::of(operand) != nullptr ? plain_copy(operand) : operand;
-  if (plain.dim() == 0) {
+  const ShardedStorage& storage = *ShardedStorage::of(anchor);
+  if (plain.dim() == 0 && !(may_start && storage.shard().starting)) {
     operands.add(item, plain);
     return plain;
   }
-  const ShardedStorage& storage = *ShardedStorage::of(anchor);
   return own_part(storage, flatten_like(plain, anchor), storage.shard().layout, operands, item);
 }
 
-// Replaces each elementwise operand with `replace(operand, its item)`.
+// Replaces each elementwise operand with `replace(operand, its item, whether it is written)`.
 template <typename Replace>
 void map_elementwise(const Rule& rule, Stack& stack, Replace replace) {
   for (const TensorArgument& spec : rule.tensors) {
@@ -42,7 +42,7 @@ void map_elementwise(const Rule& rule, Stack& stack, Replace replace) {
       size_t item = 0;
       stack[spec.index] = map_tensors(stack[spec.index], [&](const at::Tensor& tensor) {
         const size_t own = item++;
-        return tensor.defined() ? replace(tensor, own) : tensor;
+        return tensor.defined() ? replace(tensor, own, spec.written) : tensor;
       });
     }
   }
@@ -146,12 +146,17 @@ void run_on_shards(const Call& call, std::span<const at::Tensor> anchors) {
   // Reads come first: they need the versions from before the write.
   Stack stack = call.arguments();
   Operands operands(anchors.size());
+  if (rule.overwrites) {
+    operands.replace();
+  }
   add_numbers(call, operands);
-  map_elementwise(rule, stack, [&](const at::Tensor& tensor, size_t item) {
+  map_elementwise(rule, stack, [&](const at::Tensor& tensor, size_t item, bool written) {
     if (!lines_up(tensor, anchors[item])) {
-      return sliced_to(tensor, anchors[item], operands, item);
+      return sliced_to(tensor, anchors[item], operands, item, rule.name == "aten::copy_");
     }
-    add_sharded(tensor, operands, item);
+    if (!(written && rule.overwrites)) {
+      add_sharded(tensor, operands, item);
+    }
     return tensor;
   });
   std::vector<ShardedStorage*> targets;
@@ -181,7 +186,7 @@ void run_on_shards(const Call& call, std::span<const at::Tensor> anchors) {
   }
 
   const auto run = [&] {
-    map_elementwise(rule, stack, [](const at::Tensor& tensor, size_t /*item*/) {
+    map_elementwise(rule, stack, [](const at::Tensor& tensor, size_t /*item*/, bool /*written*/) {
       const ShardedStorage* storage = ShardedStorage::of(tensor);
       return storage != nullptr ? storage->shard().now.data : tensor;
     });

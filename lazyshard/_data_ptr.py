@@ -42,7 +42,7 @@ def _pin_for_caller(tensor: torch.Tensor) -> bool:
         if is_function or code.co_name in _COMPARERS:
             if not _native.call("_is_parameter_or_cast", tensor):
                 return False
-            pins = Pins([tensor])
+            pins = Pins([tensor], watched=is_function)
             frame.f_locals.setdefault(".lazyshard_pins", []).append(pins)  # They go with the frame.
             return True
         frame = frame.f_back

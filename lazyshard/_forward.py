@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from lazyshard import _inputs, _nested, _torch_internals
+from lazyshard import _inputs, _native, _nested, _torch_internals
 from lazyshard._precision import Casts
 from lazyshard._whole_tensors import Blanks, Named, must_stay_whole
 
@@ -31,6 +31,7 @@ class Policy:
     ) -> None:
         self.device, self.casts, self.blanks = device, casts, Blanks(blanks)
         self.thread = _Thread()
+        self.has_run = False
 
 
 class _Forward:
@@ -109,6 +110,9 @@ class _Forward:
             policy.blanks.check_among([*self.__self__.parameters(), *self.__self__.buffers()])
         if self._is_root and policy.device is not None:
             args, kwargs = _inputs.to_device((args, kwargs), policy.device)
+            if not compiling and not policy.has_run:  # It ends a meta model's initialization.
+                _native.call("_note_forward", list(self.__self__.parameters()))
+                policy.has_run = True
         if policy.casts is None:
             return self._run(args, kwargs)
         # A checkpoint's second run must get its inputs as the first did.

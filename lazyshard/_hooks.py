@@ -34,7 +34,7 @@ def _check_interrupt(signalled: bool) -> None:
     )
     if signalled and helps_main and _signals.is_default_interrupt():
         raise KeyboardInterrupt
-    _signals.raise_overdue_interrupt()
+    _signals.run_overdue_handlers()
 
 
 @functools.cache

@@ -57,10 +57,13 @@ def overwriting(
 
 
 class Pins:
-    """Keeps tensors gathered until it is released or dropped."""
+    """Keeps tensors gathered until it is released or dropped.
 
-    def __init__(self, tensors: list[torch.Tensor]) -> None:
-        number = _native.call("_pin", tensors)
+    If one is `watched`, a write through its pointer fails the job.
+    """
+
+    def __init__(self, tensors: list[torch.Tensor], watched: bool = False) -> None:
+        number = _native.call("_pin", tensors, watched)
         self.release = weakref.finalize(self, _native.call, "_unpin", number)
         self.release.atexit = False
 
@@ -69,7 +72,7 @@ class Pins:
 def gathered(*modules_or_tensors: nn.Module | torch.Tensor) -> Iterator[None]:
     """Keeps sharded tensors whole on this rank, for code that reads raw pointers.
 
-    Any rank may do this alone. What is written through a raw pointer is not kept.
+    Any rank may do this alone. The pointers are to a scratch copy, which is then discarded.
     """
     tensors: list[torch.Tensor] = []
     for item in modules_or_tensors:

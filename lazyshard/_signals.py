@@ -12,7 +12,7 @@ from typing import Any
 Handler = Callable[[int, Any], Any]
 
 _NUMBERS = sorted(map(int, signal.valid_signals()))
-_PATIENCE = 1.0  # Seconds for which Ctrl-C waits for the end of a step.
+_PATIENCE = 1.0  # Seconds for which a handler waits for the end of a step.
 
 _deferred: list[tuple[float, Handler, int, Any]] = []
 _deferring = False
@@ -69,9 +69,9 @@ def deferring(defer: bool = True) -> Iterator[None]:
             handler(number, frame)
 
 
-def raise_overdue_interrupt() -> None:
-    """A step that is stuck must still end at Ctrl-C."""
-    for entry in _deferred if threading.current_thread() is threading.main_thread() else ():
-        if entry[1] is signal.default_int_handler and time.monotonic() - entry[0] > _PATIENCE:
-            _deferred.remove(entry)
-            raise KeyboardInterrupt
+def run_overdue_handlers() -> None:
+    """A step that is stuck must still end at Ctrl-C, or at a watchdog's signal."""
+    on_main = threading.current_thread() is threading.main_thread()
+    while on_main and _deferred and time.monotonic() - _deferred[0][0] > _PATIENCE:
+        _, handler, number, frame = _deferred.pop(0)
+        handler(number, frame)

@@ -86,7 +86,7 @@ def is_sharded(tensor: object) -> bool:
 def local_shard(tensor: torch.Tensor) -> torch.Tensor:
     """This rank's elements of a sharded tensor: flat, in memory order, and not a copy.
 
-    It follows the tensor until the next write to it outside a collective scope.
+    Edits through it reach the tensor. After a write to the tensor, call this again.
     """
     local: torch.Tensor = _native.call("local_shard", tensor)
     return local

@@ -70,39 +70,15 @@ std::tuple<int64_t, std::string> shard_model_op(
   return {result.model, std::move(result.fallback)};
 }
 
-// The pins of each `with lazyshard.gathered(...)`. Python holds them by number and not as a custom
-// class, whose methods would keep the GIL while they wait for the team's lock.
-struct HeldPins {
-  std::mutex mutex;
-  std::unordered_map<int64_t, std::vector<Pin>> by_number;
-  int64_t count = 0;
-};
-
-HeldPins& held_pins() {
-  static auto* held = new HeldPins();  // Never destroyed: the teams have closed by then.
-  return *held;
-}
-
-int64_t pin_op(at::TensorList tensors) {
-  std::vector<Pin> pins;
+void verify_op(at::TensorList tensors) {
+  std::unordered_map<Team*, std::vector<Shard*>> by_team;
   for (const at::Tensor& tensor : tensors) {
-    if (CastStorage* cast = CastStorage::of(tensor)) {
-      pins.emplace_back(*cast, /*writable=*/true);
-    } else if (ShardedStorage* storage = ShardedStorage::of(tensor)) {
-      check_filled(tensor);
-      pins.emplace_back(*storage, /*writable=*/true);
-    }
+    const ShardedStorage& storage = sharded_storage(tensor, "a save");
+    by_team[&Team::of(storage)].push_back(&storage.shard());
   }
-  HeldPins& held = held_pins();
-  const std::lock_guard lock(held.mutex);
-  held.by_number.emplace(++held.count, std::move(pins));
-  return held.count;
-}
-
-void unpin_op(int64_t number) {
-  std::unique_lock lock(held_pins().mutex);
-  const auto pins = held_pins().by_number.extract(number);
-  lock.unlock();
+  for (const auto& [team, shards] : by_team) {
+    team->verify(shards);
+  }
 }
 
 c10::List<bool> end_overwrite_op(at::TensorList tensors, const c10::List<bool>& changed,
@@ -187,6 +163,14 @@ TORCH_LIBRARY_FRAGMENT(lazyshard, m) {
   m.def("_make_cast_plain", &make_cast_plain);
   m.def("_local_elements",
         [](const at::Tensor& tensor) { return local_elements(tensor, /*watched=*/false); });
+  m.def("_verify", &verify_op);
+  m.def("_note_forward", [](at::TensorList parameters) {
+    for (const at::Tensor& parameter : parameters) {
+      if (const ShardedStorage* storage = source_of(parameter)) {
+        storage->shard().has_run = !storage->shard().unfilled;
+      }
+    }
+  });
   m.def("_check_filled", &check_filled);
   m.def("_begin_overwrite", &begin_overwrite);
   m.def("_end_overwrite", &end_overwrite_op);
@@ -204,8 +188,6 @@ TORCH_LIBRARY_FRAGMENT(lazyshard, m) {
   m.def("_leave", &leave_teams);
 
   m.def("_register_kernels", &register_kernels);
-  m.def("_pin", &pin_op);
-  m.def("_unpin", &unpin_op);
   m.def("_count_gathered", [](const at::Tensor& tensor, int64_t bytes) {
     sharded_storage(tensor, "a count").shard().counters->add_gathered(bytes);
   });

@@ -8,8 +8,9 @@ namespace lazyshard {
 
 void LocalEdits::watch(const ShardPtr& shard, const at::Tensor& alias) {
   look(shard.get());
-  aliases_.push_back(
-      {shard, alias.storage().getWeakStorageImpl(), shard->now.data, fingerprint(shard->now.data)});
+  aliases_.push_back({shard, alias.storage().getWeakStorageImpl(), shard->now.data,
+                      fingerprint(shard->now.data),
+                      alias.unsafeGetTensorImpl()->version_counter()});
   busy_ = true;
 }
 
@@ -25,7 +26,9 @@ void LocalEdits::look_closely(const Shard* shard) {
     if (alias.shard->writing || !(dropped || shard == nullptr || shard == alias.shard.get())) {
       return false;
     }
-    if (const uint64_t hash = fingerprint(alias.data); std::exchange(alias.hash, hash) != hash) {
+    const std::pair now(fingerprint(alias.data), alias.writes.current_version());
+    if (now != std::pair(alias.hash, alias.writes_seen)) {
+      std::tie(alias.hash, alias.writes_seen) = now;
       if (span_of(alias.data).data == span_of(alias.shard->now.data).data) {
         edited = true;
       } else {

@@ -41,6 +41,8 @@ class LocalEdits {
     c10::weak_intrusive_ptr<c10::StorageImpl> storage;
     at::Tensor data;
     uint64_t hash;
+    c10::VariableVersion writes;  // One may leave the bytes as they were, and still be lost.
+    uint32_t writes_seen = 0;
   };
 
   void look_closely(const Shard* shard);

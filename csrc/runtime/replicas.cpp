@@ -35,6 +35,10 @@ void average_replicas(Team& team) {
   for (const Parameters::Entry& entry : team.replicas().entries()) {
     const at::Tensor& tensor = replicas.emplace_back(entry.lock());
     const at::Tensor grad = tensor.defined() ? tensor.grad() : at::Tensor();
+    TORCH_CHECK(!grad.key_set().has(c10::DispatchKey::Python) || team.mesh().size() == 1,
+                "lazyshard: on rank ", team.job_rank(),
+                ", the .grad of a whole parameter of shape ", tensor.sizes(),
+                " is a tensor subclass, which cannot be averaged. Use torch.autograd.grad.");
     flags.insert(flags.end(),
                  {tensor.defined(), !tensor.defined(), grad.defined() && !grad.is_sparse(),
                   grad.defined() && grad.is_sparse()});

@@ -22,6 +22,11 @@ at::Tensor flat_gradient(const at::Tensor& grad, const at::Tensor& parameter) {
                         ShardedStorage::of(parameter)->shard().layout);
 }
 
+bool is_writable(const at::Tensor& grad) {
+  return grad.defined() && is_ordinary(grad) && !grad.requires_grad() && !grad.is_inference() &&
+         grad.is_non_overlapping_and_dense();
+}
+
 // Under a dispatch mode, passes the gradient through the ops that AccumulateGrad would have run.
 at::Tensor as_modes_expect(const at::Tensor& grad, const at::Tensor& parameter, bool has_grad) {
   at::Tensor result;
@@ -281,14 +286,13 @@ Shard& Round::publish(Leaf& leaf) {
                                          std::move(out), parameter.device, parameter.counters);
     const at::Tensor average =
         team_->create(std::move(shard), leaf.tensor.sizes(), leaf.tensor.strides(), kBackward);
-    // The program may hold the tensor that it put there.
-    const at::Tensor& held = leaf.found;
-    const bool keeps_identity = held.defined() && is_ordinary(held) && !held.requires_grad() &&
-                                !held.is_inference() && !parameter.grad_is_aliased;
+    // The program may hold what was there. What it put there itself stays whole, after the round.
+    const bool keeps_identity = is_writable(leaf.found) && !parameter.grad_is_aliased &&
+                                (parameter.unsynced || leaf.steps_early);
     if (keeps_identity) {
-      rebind(held, average);
+      rebind(leaf.found, average);
     }
-    leaf.tensor.mutable_grad() = keeps_identity ? held : average;
+    leaf.tensor.mutable_grad() = keeps_identity ? leaf.found : average;
   }
   parameter.unsynced = false;
   Shard& gradient = ShardedStorage::of(leaf.tensor.grad())->shard();
@@ -313,13 +317,22 @@ void Round::publish_all(bool with_norms) {
       shards[index]->norm = norms[index];
     }
   }
-  std::ranges::for_each(leaves_, restore_aliased_grad);
+  std::ranges::for_each(leaves_, restore_held_grad);
 }
 
-// A `.grad` that is a view of the program's own buffer stays one, and so stays whole.
-void Round::restore_aliased_grad(Leaf& leaf) {
-  if (leaf.arrived && leaf.shard->grad_is_aliased && leaf.found.defined()) {
-    leaf.tensor.mutable_grad() = leaf.found.copy_(plain_copy(leaf.tensor.grad()));
+// A plain `.grad` that the program still holds, or that is a view of its buffer, gets the average.
+void Round::restore_held_grad(Leaf& leaf) {
+  if (!leaf.arrived || !is_writable(leaf.found) || source_of(leaf.found) != nullptr) {
+    return;
+  }
+  at::Tensor held = std::exchange(leaf.found, {});
+  if (!leaf.shard->grad_is_aliased) {
+    const Parameters::Entry weak(held.getIntrusivePtr());
+    held.reset();
+    held = at::Tensor(weak.lock());
+  }
+  if (held.defined()) {
+    leaf.tensor.mutable_grad() = held.copy_(plain_copy(leaf.tensor.grad()));
   }
 }
 

@@ -78,7 +78,7 @@ class Round {
   std::vector<bool> closing_flags(const std::vector<Leaf*>& leaves) const;
   void reduce_late(const std::vector<Leaf*>& leaves);
   Shard& publish(Leaf& leaf);
-  static void restore_aliased_grad(Leaf& leaf);
+  static void restore_held_grad(Leaf& leaf);
   void publish_all(bool with_norms);
 
   std::shared_ptr<Team> team_;

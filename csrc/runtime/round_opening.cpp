@@ -8,6 +8,7 @@
 
 #include "csrc/runtime/round.h"
 #include "csrc/tensor/geometry.h"
+#include "csrc/tensor/origins.h"
 
 namespace lazyshard {
 namespace {
@@ -66,7 +67,9 @@ void Round::survey(const Backward& backward) {
     leaf.tensor = tensor;
     leaf.shard = ShardedStorage::of(tensor)->shared_shard();
     Shard& shard = *leaf.shard;
-    shard.starting = shard.starting && shard.unfilled;
+    shard.end_start();
+    check_origin(*ShardedStorage::of(tensor));
+    shard.follows_origin = shard.follows_origin && tensor.requires_grad();
     leaf.gradient.parameter = &shard;
     leaf.gradient.dtype = shard.dtype;
     leaf.gradient.collectives = shard.unit != nullptr ? shard.unit->collectives : nullptr;

@@ -59,6 +59,11 @@ void enter_scope(std::string_view topic, c10::ArrayRef<at::Tensor> tensors) {
 
 void enter_step(c10::ArrayRef<at::Tensor> parameters) {
   enter_scope(Team::kStep, parameters);
+  for (const at::Tensor& parameter : parameters) {
+    if (const ShardedStorage* storage = ShardedStorage::of(parameter)) {
+      storage->shard().end_start();
+    }
+  }
   const auto is_unsynced = [](const at::Tensor& parameter) {
     const ShardedStorage* storage = ShardedStorage::of(parameter);
     return storage != nullptr && storage->shard().unsynced;

@@ -63,17 +63,26 @@ std::unique_lock<TeamLock> Team::lock_to_read() {
 }
 
 // In a scope the owners write in place, so the version that another thread asks for may be gone.
-// But a scope that has stopped writing may be waiting for this very thread. Then the read goes
-// ahead, and the stamps make it right or an error.
+// But a scope whose thread sleeps, or has long written nothing, may be waiting for this very
+// thread. Then the read goes ahead, and the stamps make it right or an error.
 void Team::await_end_of_scope() {
   using Clock = std::chrono::steady_clock;
-  constexpr std::chrono::seconds kPatience{1};
+  constexpr std::chrono::seconds kAsleep{1};
+  constexpr std::chrono::seconds kIdle{60};
   int64_t writes = -1;
-  Clock::time_point deadline;
+  timespec used{};
+  Clock::time_point ran;
+  Clock::time_point wrote;
   while (scope_depth_ > 0 && shared_epoch_ != ledger_.epoch() && !is_in_signal_handler()) {
+    const timespec before = used;
+    clock_gettime(scope_clock_, &used);
+    const Clock::time_point now = Clock::now();
     if (std::exchange(writes, ledger_.writes()) != ledger_.writes() || overwriting_) {
-      deadline = Clock::now() + kPatience;
-    } else if (Clock::now() > deadline) {
+      ran = wrote = now;
+    } else if (used.tv_sec != before.tv_sec || used.tv_nsec != before.tv_nsec) {
+      ran = now;
+    }
+    if (now - ran > kAsleep || now - wrote > kIdle) {
       shared_epoch_ = ledger_.epoch();
     }
     mutex_.unlock();
@@ -185,6 +194,17 @@ std::vector<double> Team::norms(std::span<Shard* const> shards, double order) {
     norms.push_back(norm ? *norm : *answer++);
   }
   return norms;
+}
+
+void Team::verify(std::span<Shard* const> shards) {
+  const auto held = lock_to_read();
+  const NoDispatchGuard hidden;
+  std::vector<Shard*> written;
+  std::ranges::copy_if(shards, std::back_inserter(written),
+                       [](const Shard* shard) { return !shard->is_settled(); });
+  if (!written.empty()) {
+    mutex_.while_waiting([&] { unplanned_.norms(written, UnplannedLane::kStampsOnly); });
+  }
 }
 
 at::Tensor Team::create(ShardPtr shard, c10::IntArrayRef sizes, c10::IntArrayRef strides,

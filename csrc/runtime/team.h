@@ -44,6 +44,8 @@ class Team final : public ShardOwner, public std::enable_shared_from_this<Team> 
   void make_casts_plain(const Shard& shard);
   at::Tensor copy_of(Shard& shard);
   std::vector<double> norms(std::span<Shard* const> shards, double order);
+  // Throws unless every owner has made the same writes to `shards`.
+  void verify(std::span<Shard* const> shards);
   bool wants_gradient_norms() const { return wants_gradient_norms_; }
 
   // Writes. Every rank must make the same; `op` must be a lasting string.
@@ -127,6 +129,7 @@ class Team final : public ShardOwner, public std::enable_shared_from_this<Team> 
   const int process_;
   std::atomic<c10::Device> device_{at::kCPU};  // The last accelerator that got a shard, if any.
   std::atomic<std::thread::id> scope_thread_;
+  clockid_t scope_clock_{};  // That thread's processor time.
   int scope_depth_ = 0;
   bool paused_ = false;
   std::atomic<bool> overwriting_ = false;

@@ -2,6 +2,7 @@
 
 #include <c10/core/DeviceGuard.h>
 #include <c10/util/ScopeExit.h>
+#include <pthread.h>
 
 #include <iostream>
 
@@ -9,6 +10,7 @@
 #include "csrc/runtime/activity.h"
 #include "csrc/runtime/team.h"
 #include "csrc/tensor/hash.h"
+#include "csrc/tensor/origins.h"
 #include "csrc/transport/work_transfer.h"
 
 namespace lazyshard {
@@ -44,6 +46,7 @@ void Team::compare_device_hashes() {
 std::vector<bool> Team::hold_fence(std::string_view topic, Phase next, std::vector<bool> flags) {
   const std::optional<uint64_t> trace = paused_ ? std::nullopt : gatherer_.end_stretch();
   gatherer_.finish_arrivals();
+  release_origins();
   const bool edited = edits_.take_news();
   const Ledger::Account account = ledger_.open_fence();
   const auto callers = std::ssize(flags);
@@ -83,6 +86,7 @@ void Team::pause(std::string_view topic, std::vector<bool> flags,
   const auto set_paused = [&](bool paused) {
     const std::lock_guard held(mutex_);
     paused_ = paused;
+    pthread_getcpuclockid(pthread_self(), &scope_clock_);
     gatherer_.set_paused(paused);
     scope_depth_ = paused ? 1 : 0;
     scope_thread_ = paused ? std::this_thread::get_id() : std::thread::id();
@@ -152,6 +156,7 @@ void Team::enter_scope(std::string_view topic) {
     }
     fence(topic, Phase::kScope);
     scope_thread_ = std::this_thread::get_id();
+    pthread_getcpuclockid(pthread_self(), &scope_clock_);
     ledger_.set_in_scope(true);
   }
   ++scope_depth_;
@@ -202,7 +207,8 @@ bool Team::leave(bool failing) {
     return true;
   }
   const auto close = c10::make_scope_exit([&] { mesh_.close(); });
-  if (failing) {
+  // After Ctrl-C an error status says nothing against another rank's saving the weights.
+  if (failing && channel_.fault() != Fault::kInterrupt) {
     channel_.report(c10::str("rank ", job_rank(),
                              " is exiting with an error. Look for that rank's own message."));
     return true;

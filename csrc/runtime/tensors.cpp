@@ -8,6 +8,7 @@
 #include "csrc/runtime/pins.h"
 #include "csrc/tensor/filling.h"
 #include "csrc/tensor/geometry.h"
+#include "csrc/tensor/origins.h"
 #include "csrc/transport/scatter.h"
 
 namespace lazyshard {
@@ -28,6 +29,7 @@ at::Tensor keep_own_part(const ShardedStorage& like, const at::Tensor& dense,
       allocate_elements(layout.length(team.rank()), dense.scalar_type(), dense.device(),
                         like.shard().offloaded && !dense.is_cpu());
   Operands operands;
+  operands.replace();
   mine.copy_(own_part(like, flatten_like(dense, dense), layout, operands));
   auto shard =
       std::make_shared<Shard>(std::move(name), layout, mine, dense.device(), like.shard().counters);
@@ -37,18 +39,26 @@ at::Tensor keep_own_part(const ShardedStorage& like, const at::Tensor& dense,
 }  // namespace
 
 // A model from the meta device is initialized under any seeds, or on one rank with placeholders on
-// the others. It starts from the first rank's values, as it would have in DDP's constructor.
+// the others. So until it first runs, what replaces its values is the first rank's, as it would be
+// after DDP's constructor.
 at::Tensor own_part(const ShardedStorage& target, const at::Tensor& flat, const ChunkLayout& layout,
                     Operands& operands, size_t item) {
   Team& team = Team::of(target);
-  if (team.mesh().size() > 1 && !target.shard().starting) {
-    operands.add(item, flat);
-  } else if (team.mesh().size() > 1) {
+  Shard& shard = target.shard();
+  if (team.mesh().size() > 1 && shard.starting && operands.replaces()) {
     const auto held = team.lock();
-    if (!team.is_alike("the initialization of " + target.shard().name, fingerprint(flat))) {
+    const std::string op = "the initialization of " + shard.name;
+    if (team.is_alike(op, fingerprint(flat))) {
+      return part_of(flat, layout, team.rank());
+    }
+    if (team.is_alike(op, static_cast<uint64_t>(shard.has_run)) && !shard.has_run) {
+      shard.overruled = true;
       const Scattered whole{flat, layout};
       return scatter_from_first(team.mesh(), {&whole, 1}).front().to(flat.device());
     }
+  }
+  if (team.mesh().size() > 1) {
+    operands.add(item, flat);
   }
   return part_of(flat, layout, team.rank());
 }
@@ -76,6 +86,7 @@ at::Tensor local_elements(const at::Tensor& sharded, bool watched) {
   }
   if (watched) {
     const NoDispatchGuard still_hidden;
+    local.unsafeGetTensorImpl()->set_version_counter(c10::VariableVersion(0));
     team.local_edits().watch(storage.shared_shard(), local);
   }
   return local;
@@ -176,9 +187,12 @@ void assign_data(const at::Tensor& tensor, const at::Tensor& value) {
   const auto team = Team::of(storage).shared_from_this();
   const int64_t replaced = storage.shard().chunk_bytes();
   const at::Tensor sharded = keep_own_part(storage, dense, layout, name);
-  ShardedStorage::of(sharded)->shard().starting = storage.shard().starting;
+  Shard& shard = ShardedStorage::of(sharded)->shard();
+  shard.starting = storage.shard().starting;
+  shard.has_run = storage.shard().has_run;
+  shard.overruled = storage.shard().overruled;
   if (dense.is_same(value)) {
-    note_origin(sharded, value);
+    note_origin(*ShardedStorage::of(sharded), value);
   }
   rebind(tensor, sharded);
   team->retire(replaced);
@@ -209,6 +223,10 @@ void match_state(const at::Tensor& parameter, const at::Tensor& state) {
     return;
   }
   const ShardedStorage* own = ShardedStorage::of(state);
+  if (own == nullptr && state.storage().nbytes() > state.nbytes() &&
+      state.storage().use_count() > 1) {
+    return;  // The optimizer may work on the buffer that it is part of.
+  }
   if (own == nullptr ? state.device() == parameter.device() : !own->is_split_like(*storage)) {
     const NoDispatchGuard hidden;
     const at::Tensor plain = own != nullptr ? plain_copy(state) : state;

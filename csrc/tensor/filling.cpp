@@ -1,11 +1,10 @@
 #include "csrc/tensor/filling.h"
 
-#include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
 
 #include "csrc/device/no_dispatch_guard.h"
-#include "csrc/tensor/fingerprint.h"
 #include "csrc/tensor/geometry.h"
+#include "csrc/tensor/origins.h"
 
 namespace lazyshard {
 namespace {
@@ -17,28 +16,7 @@ at::Tensor marks_of(const Shard& shard, const at::Tensor& tensor) {
              : at::Tensor();
 }
 
-bool has_origin_changed(const Shard& shard) {
-  const auto storage = shard.origin->storage.lock();
-  const int64_t end = shard.origin->byte_offset + shard.whole_bytes();
-  if (!storage || static_cast<int64_t>(storage->nbytes()) < end) {
-    return false;
-  }
-  const NoDispatchGuard hidden;
-  const at::Tensor values =
-      at::empty({0}, at::TensorOptions(shard.device).dtype(shard.dtype))
-          .set_(c10::Storage(storage), shard.origin->byte_offset / shard.itemsize,
-                {shard.layout.numel()});
-  return fingerprint(values) != shard.origin->hash;
-}
-
 }  // namespace
-
-void note_origin(const at::Tensor& tensor, const at::Tensor& origin) {
-  Shard& shard = ShardedStorage::of(tensor)->shard();
-  shard.origin = {origin.storage().getWeakStorageImpl(),
-                  origin.storage_offset() * origin.element_size(), fingerprint(origin)};
-  shard.follows_origin = true;
-}
 
 void check_filled(const at::Tensor& tensor) {
   const ShardedStorage& storage = *ShardedStorage::of(tensor);
@@ -54,11 +32,9 @@ void check_filled(const at::Tensor& tensor) {
                 ". Initialize it on every rank, with reset_parameters or nn.init, or call "
                 "lazyshard.load.");
   }
-  TORCH_CHECK(!shard.follows_origin || !has_origin_changed(shard), "lazyshard: rank ",
-              storage.owner().job_rank(),
-              " has edited the tensor that it assigned to the .data of ", shard.name,
-              ". A sharded tensor cannot share a plain one's memory. Assign it again after each "
-              "edit, or assign a clone.");
+  if (shard.follows_origin) {
+    check_origin(storage);
+  }
 }
 
 void note_filled(const at::Tensor& tensor) {

@@ -35,6 +35,10 @@ class Operands {
 
   uint64_t hash(size_t item) const;
 
+  // The old values do not matter. So neither does it that the ranks' differed, if nobody read them.
+  void replace() { replaces_ = true; }
+  bool replaces() const { return replaces_; }
+
   // The bytes on a device that stand for the operands there. Undefined if there are none.
   at::Tensor on_device() const;
   // For further writes with the same operands. Those on a device count for all that follow.
@@ -45,6 +49,7 @@ class Operands {
 
   std::vector<uint64_t> hashes_;
   uint64_t shared_ = 0;
+  bool replaces_ = false;
   std::vector<at::Tensor> on_device_;
 };
 

@@ -33,13 +33,6 @@ struct Content {
   int64_t device_hashes = 0;  // How many the Ledger had been given when it was written.
 };
 
-// A plain tensor that was assigned to `.data`. Under DDP the two would share their memory.
-struct Origin {
-  c10::weak_intrusive_ptr<c10::StorageImpl> storage;
-  int64_t byte_offset;
-  uint64_t hash;
-};
-
 // One rank's part of one sharded tensor. It outlives the tensor, since peers may still read it.
 // The Ledger changes it; see Note [Versions and fences].
 struct Shard {
@@ -64,6 +57,9 @@ struct Shard {
   // True if no rank has written it since the last fence, so that every `home` is current.
   bool is_settled() const { return now.stamp.version == settled_version; }
 
+  // Training has begun.
+  void end_start() { starting = starting && unfilled; }
+
   const std::string name;
   const ChunkLayout layout;
   const c10::ScalarType dtype;
@@ -77,17 +73,19 @@ struct Shard {
   std::vector<Content> retired;
   at::Tensor home;  // Where the data returns at each fence, if a unit keeps a place for it.
   int64_t settled_version = 0;
-  int64_t edition = 0;  // This rank's own count. A copy from another edition is stale.
+  uint64_t history_before = 0;  // Before the write that is going on.
+  int64_t edition = 0;          // This rank's own count. A copy from another edition is stale.
   bool writing = false;
   bool read = false;       // A peer may still be reading `now`, even inside a collective scope.
   bool temporary = false;  // Made in the current collective scope.
   std::atomic<bool> freed = false;  // This rank's tensor is gone.
 
-  bool unfilled = false;  // See filling.h.
-  at::Tensor filled;      // Marks, while it is partly filled.
-  bool starting = false;  // It came from the meta device, and training has not begun.
-  std::optional<Origin> origin;
-  std::atomic<bool> follows_origin = false;  // Until its first write.
+  bool unfilled = false;   // See filling.h.
+  at::Tensor filled;       // Marks, while it is partly filled.
+  bool starting = false;   // It came from the meta device, and training has not begun.
+  bool has_run = false;    // A forward has begun since.
+  bool overruled = false;  // Meanwhile it got the first rank's values in place of this one's.
+  std::atomic<bool> follows_origin = false;  // Each read checks it. See origins.h.
 
   Unit* unit = nullptr;       // What it is gathered with, if anything.
   size_t seat = 0;            // Its index among that unit's members.

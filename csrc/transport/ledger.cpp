@@ -1,6 +1,7 @@
 #include "csrc/transport/ledger.h"
 
 #include <algorithm>
+#include <unordered_set>
 
 #include "csrc/tensor/hash.h"
 
@@ -21,11 +22,17 @@ void go_home(Shard& shard) {
 
 }  // namespace
 
-void Ledger::record(const Shard& shard, std::string_view op, uint64_t op_hash, uint64_t operands) {
-  digest_ = mix(mix(digest_, shard.id), mix(mix(shard.now.stamp.history, op_hash), operands));
+void Ledger::record(const Shard& shard, std::string_view op, uint64_t op_hash, uint64_t operands,
+                    bool replaces) {
+  digest_ = mix(mix(digest_, shard.id), op_hash);
   if (journal_.size() < kJournalLimit) {
-    journal_.push_back({op, &shard, operands});
+    journal_.push_back({op, &shard, operands, replaces});
   }
+}
+
+void Ledger::set_history(Shard& shard, uint64_t history) {
+  histories_ +=
+      mix(shard.id, history) - mix(shard.id, std::exchange(shard.now.stamp.history, history));
 }
 
 std::vector<ShardPtr>::iterator Ledger::place_of(int64_t id) {
@@ -49,8 +56,9 @@ void Ledger::add(const ShardPtr& shard, std::string_view op, const Operands& ope
   if (item == 0) {
     copy_device_hash(*shard, op, operands);
   }
-  shard->now.stamp.history = mix(mix(shard->layout.numel(), static_cast<uint64_t>(shard->dtype)),
-                                 mix(op_hash, operands.hash(item)));
+  const uint64_t kind = mix(shard->layout.numel(), static_cast<uint64_t>(shard->dtype));
+  digest_ = mix(digest_, kind);
+  set_history(*shard, mix(kind, mix(op_hash, operands.hash(item))));
   shard->now.written = mark_stream(shard->now.data.device());
   shard->now.device_hashes = compared_hashes_ + std::ssize(device_hashes_);
   shard->settled_version = -1;
@@ -75,14 +83,16 @@ void Ledger::begin_write(std::span<Shard* const> shards, std::string_view op, bo
         shard.read = false;
       }
       shard.writing = true;
+      shard.history_before = shard.now.stamp.history;
+      set_history(shard, operands.replaces() ? shard.layout.numel() : shard.history_before);
       shard.follows_origin = false;
       shard.norm.reset();
       ++shard.now.stamp.version;
       ++shard.edition;
     }
-    shard.now.stamp.history = mix(shard.now.stamp.history, mix(op_hash, operands.hash(item)));
+    set_history(shard, mix(shard.now.stamp.history, mix(op_hash, operands.hash(item))));
     shard.now.device_hashes = compared_hashes_ + std::ssize(device_hashes_);
-    record(shard, op, op_hash, operands.hash(item));
+    record(shard, op, op_hash, operands.hash(item), operands.replaces());
     ++writes_;
   }
 }
@@ -91,7 +101,7 @@ void Ledger::fail_write(std::span<Shard* const> shards) {
   constexpr std::string_view kFailed = "a write that raised an error";
   const std::lock_guard lock(mutex_);
   for (Shard* shard : shards) {
-    shard->now.stamp.history = mix(shard->now.stamp.history, hash_text(kFailed));
+    set_history(*shard, mix(shard->now.stamp.history, shard->history_before));
     record(*shard, kFailed, 0, 0);
     ++writes_;
   }
@@ -99,7 +109,7 @@ void Ledger::fail_write(std::span<Shard* const> shards) {
 
 void Ledger::remark(const Shard& shard, std::string_view what, uint64_t value) {
   const std::lock_guard lock(mutex_);
-  record(shard, what, hash_text(what), value);
+  record(shard, what, mix(hash_text(what), value), value);
 }
 
 uint64_t Ledger::device_hash(std::span<const Content> contents) {
@@ -257,7 +267,7 @@ void Ledger::pass_meeting() {
 
 uint64_t Ledger::digest() {
   const std::lock_guard lock(mutex_);
-  return digest_;
+  return mix(digest_, histories_);
 }
 
 std::string Ledger::advice_on_writes() const {
@@ -276,11 +286,15 @@ bool Ledger::empty() {
 
 std::vector<std::string> Ledger::journal() {
   const std::lock_guard lock(mutex_);
-  std::vector<std::string> lines;
-  lines.reserve(journal_.size());
-  for (const Entry& entry : journal_) {
-    lines.push_back(c10::str(entry.op, " on ", entry.shard->name, " (", entry.shard->layout.numel(),
-                             " elements)\t", entry.operands));
+  std::vector<std::string> lines(journal_.size());
+  std::unordered_set<const Shard*> replaced;  // What was written to those before does not matter.
+  for (size_t index = journal_.size(); index-- > 0;) {
+    const auto& [op, shard, operands, replaces] = journal_[index];
+    lines[index] = c10::str(op, " on ", shard->name, " (", shard->layout.numel(), " elements)\t",
+                            replaced.contains(shard) ? 0 : operands);
+    if (replaces) {
+      replaced.insert(shard);
+    }
   }
   return lines;
 }

@@ -72,7 +72,7 @@ class Ledger {
 
   int64_t epoch() const { return epoch_; }
   int64_t writes() const { return writes_; }
-  // Of this epoch's writes.
+  // Of this epoch's writes, and of the values that they have left.
   uint64_t digest();
   bool empty();
 
@@ -103,6 +103,7 @@ class Ledger {
     std::string_view op;
     const Shard* shard;
     uint64_t operands;
+    bool replaces = false;
   };
   struct DeviceHash {
     std::string_view op;
@@ -111,7 +112,9 @@ class Ledger {
     StreamPoint copied;
   };
 
-  void record(const Shard& shard, std::string_view op, uint64_t op_hash, uint64_t operands);
+  void record(const Shard& shard, std::string_view op, uint64_t op_hash, uint64_t operands,
+              bool replaces = false);
+  void set_history(Shard& shard, uint64_t history);
   void copy_device_hash(const Shard& shard, std::string_view op, const Operands& operands);
   std::vector<ShardPtr>::iterator place_of(int64_t id);
 
@@ -122,7 +125,8 @@ class Ledger {
   int64_t compared_hashes_ = 0;  // How many came before those.
   bool comparing_ = false;
   int64_t next_id_ = 0;
-  uint64_t digest_ = 0;
+  uint64_t digest_ = 0;     // Of this epoch's ops and remarks,
+  uint64_t histories_ = 0;  // and of every shard's history as it stands.
   std::atomic<int64_t> epoch_ = 0;
   std::atomic<int64_t> writes_ = 0;
   std::atomic<int64_t> meetings_ = 0;

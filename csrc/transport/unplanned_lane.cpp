@@ -14,6 +14,9 @@ void in_requests(size_t total, Visit visit) {
 }
 
 std::vector<double> norms_on_host(std::span<const Content> contents, double order) {
+  if (order == UnplannedLane::kStampsOnly) {
+    return std::vector<double>(contents.size());
+  }
   std::vector<double> norms;
   for (const Content& content : contents) {
     const auto compute = [&] { return partial_norm(content.data, order); };

@@ -24,6 +24,9 @@ class UnplannedLane {
   // The whole tensors' norms, from one number for each owner and tensor.
   std::vector<double> norms(std::span<Shard* const> shards, double order);
 
+  // An order for which the owners compute nothing.
+  static constexpr double kStampsOnly = std::numeric_limits<double>::lowest();
+
   // The owner's side.
   void handle(int source, const Message& request);
   // Answers the requests that were ahead of this rank. Call it whenever the ledger moves on.

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -19,6 +20,11 @@ def root_cause(error: BaseException) -> BaseException:
     while isinstance(error, CheckpointException):
         error = next(iter(error.failures.values()))[0]
     return error
+
+
+def identity_of_file(path: Path) -> str:
+    status = path.stat()
+    return f"{status.st_ino} {status.st_size} {status.st_mtime_ns}"
 
 
 def check_same_values(

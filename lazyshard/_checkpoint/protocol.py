@@ -3,12 +3,13 @@
 import contextlib
 import copy
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from lazyshard import _native, _torch_internals
-from lazyshard._checkpoint.agreement import check_same_values
+from lazyshard._checkpoint.agreement import check_same_values, identity_of_file
 from lazyshard._checkpoint.boxes import Box, boxes_of, has_boxes, loading
 from lazyshard._scopes import scope_over
 from lazyshard._tensor import ShardedTensor, full_tensor, is_sharded
@@ -89,7 +90,9 @@ def _map_leaves(value: Any, convert: Callable[[Any], Any]) -> Any:
 
 
 def _prepare_to_save(state: dict[str, Any], ranks: list[int], is_async: bool) -> dict[str, Any]:
-    taking_part = set(ranks)
+    taking_part, sharded = set(ranks), []
+    _map_leaves(state, lambda value: sharded.append(value) if is_sharded(value) else None)
+    _native.call("_verify", sharded)  # Or parts that do not belong together would be saved.
 
     def prepare(value: Any) -> Any:
         if isinstance(value, _Snapshot):
@@ -123,15 +126,22 @@ def _whole_values(run: Callable[..., None], state: dict[str, Any]) -> Iterator[t
     yield from wholes
 
 
+def _identity(reader: Any) -> str:
+    """Ranks for which it is equal read the same values. Not every reader can tell."""
+    with contextlib.suppress(Exception):  # The load itself reports errors.
+        if save_id := reader.read_metadata().storage_meta.save_id:
+            return f"save {save_id}"
+    with contextlib.suppress(Exception):
+        return "files " + " ".join(map(identity_of_file, sorted(Path(reader.path).iterdir())))
+    return f"{type(reader).__name__} at {getattr(reader, 'path', '')!r}"
+
+
 def _load(run: Callable[..., None], state: dict[str, Any], reader: Any) -> None:
     sharded: list[torch.Tensor] = []
     _map_leaves(state, lambda value: sharded.append(value) if has_boxes(value) else None)
     if not sharded:
         return run(state)
-    save_id = ""
-    with contextlib.suppress(Exception):  # Not every reader has one, and `run` reports errors.
-        save_id = reader.read_metadata().storage_meta.save_id
-    check_same_values(sharded, f"save {save_id}", lambda: _whole_values(run, state))
+    check_same_values(sharded, _identity(reader), lambda: _whole_values(run, state))
     plainly_typed = [tensor for tensor in sharded if type(tensor) is torch.Tensor]
     for tensor in plainly_typed:  # Optimizer state.
         tensor.__class__ = ShardedTensor

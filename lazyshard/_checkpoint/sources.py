@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from lazyshard._checkpoint.agreement import identity_of_file
 from lazyshard._checkpoint.boxes import boxes_of
 from lazyshard._checkpoint.dcp_folder import DcpFolder
 from lazyshard._checkpoint.stored import Stored, damaged, map_tree, read_json
@@ -27,8 +28,7 @@ class _File:
         """These formats' readers check no sums."""
 
     def identity(self) -> str:
-        status = self.path.stat()
-        return f"{status.st_ino} {status.st_size} {status.st_mtime_ns}"
+        return identity_of_file(self.path)
 
 
 class _Safetensors(_File):

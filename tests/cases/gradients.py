@@ -293,5 +293,5 @@ def case_gradients_that_the_program_holds(env):
         mse(model, batch(env, step)).backward()
         seen.append(torch.cat([flat, held]))
         optimizer.step()
-        flat.zero_(), held.zero_()
+        flat.zero_(), held.fill_(env.rank)
     return {"seen": torch.stack(seen), "probe": probe(model)}

@@ -6,6 +6,7 @@ import re
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from cases.common import PROBE, Net, adam, placed, seeded, train
 from checkpoint.common import from_meta
 from everywhere import under
@@ -264,3 +265,60 @@ def test_an_edit_to_what_was_assigned_to_data_is_not_lost():
         vector *= 2
         with pytest.raises(RuntimeError, match="assigned to the .data of 'bias'.* Assign it again"):
             model.bias.sum()
+
+
+@on_ranks(2, ["shm"])
+def test_nor_one_to_what_has_since_been_dropped_or_to_a_flat_buffer_after_a_write():
+    model = lazyshard.shard(nn.Linear(2, 1))
+    model.bias.data = value = torch.ones(1)
+    value *= 2
+    del value
+    with pytest.raises(RuntimeError, match="assigned to the .data of 'bias'"):
+        model(torch.ones(2))
+    model.bias.data = torch.ones(1)
+    flat = flatten(list(model.parameters()))
+    model.load_state_dict(nn.Linear(2, 1).state_dict())
+    model(torch.ones(2)).backward()
+    flat += 1
+    with pytest.raises(RuntimeError, match="assigned to the .data of"):
+        model(torch.ones(2)).backward()
+
+
+@on_ranks(2)
+def test_values_that_differ_and_are_replaced_unread_are_no_error():
+    model, source = lazyshard.shard(Net()), Net()
+    model.to_empty(device="cpu")
+    model.head.bias.data = torch.full((4,), float(dist.get_rank()))
+    model.stem.bias.data.add_(dist.get_rank())
+    model.load_state_dict(source.state_dict())
+    model(PROBE).sum().backward()
+    assert_close(weights(model), weights(source))
+
+
+@on_ranks(2, ["shm"])
+def test_only_a_meta_models_initialization_may_differ():
+    def initialized():
+        model = from_meta(lambda: nn.Linear(2, 1))
+        model.reset_parameters()
+        return model
+
+    own = torch.full((1, 2), float(dist.get_rank()))
+    model = initialized()
+    dist.broadcast(model.weight.data.copy_(own), 0)
+    assert model.weight.tolist() == [[0, 0]]
+    with pytest.raises(RuntimeError, match="own values of 'weight'"):
+        dist.all_reduce(model.weight.data.copy_(own))
+    for write in lambda m: m.weight.data.add_(own), lambda m: (m(own), m.weight.data.copy_(own)):
+        write(model := initialized())
+        with pytest.raises(dist.DistError, match="different writes to 'weight'"):
+            model.weight.sum()
+        del model
+        dist.barrier()
+
+
+@on_ranks(2, ["shm"])
+def test_dcp_saves_no_mixture():
+    model = lazyshard.shard(Net())
+    model.head.bias.data.fill_(dist.get_rank())
+    with pytest.raises(dist.DistError, match="different writes to 'head.bias'"):
+        dcp.save(model.state_dict(), checkpoint_id="/dev/null/nowhere")

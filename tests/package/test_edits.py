@@ -1,6 +1,7 @@
 """No edit is lost or unseen, and a write that fails leaves a state that can be read."""
 
 import contextlib
+import ctypes
 import datetime
 import time
 
@@ -45,7 +46,7 @@ def test_an_edit_through_an_alias_that_a_write_left_behind_raises():
     mine = lazyshard.local_shard(model.head.bias)
     model.head.bias.data.add_(1)
     dist.barrier()  # To hold it, or to read it, is no error.
-    mine.fill_(5)
+    mine.copy_(mine.clone())  # It means to undo the write.
     with pytest.raises(
         dist.DistError, match="edited 'head.bias' through a local_shard from before"
     ):
@@ -83,3 +84,17 @@ def test_whole_copies_count_as_gathered():
         pass
     after = lazyshard.stats(model)
     assert (after.gathered_bytes, after.peak_gathered_bytes) == (0, sum(sizes))
+
+
+class WritesThroughAPointer(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, weight):
+        ctypes.memset(weight.data_ptr(), 0, 4)
+        return torch.ones((), requires_grad=True)
+
+
+@on_ranks(2)
+def test_a_kernels_write_to_a_weight_raises():
+    model = lazyshard.shard(Net())
+    with pytest.raises(dist.DistError, match="wrote to 'head.bias' through its data pointer"):
+        WritesThroughAPointer.apply(model.head.bias).backward()
