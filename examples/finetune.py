@@ -103,7 +103,7 @@ def evaluate(when: str, model: Any, tokenizer: Any, held_out: torch.Tensor) -> N
 
 
 def describe_memory(model: Any, optimizer: torch.optim.Optimizer, device: torch.device) -> str:
-    state = [t for p, own in optimizer.state.items() for t in (p, p.grad, *own.values())]
+    state: list[Any] = [t for p, s in optimizer.state.items() for t in (p, p.grad, *s.values())]
     stored = sum((lazyshard.local_shard(t) if lazyshard.is_sharded(t) else t).nbytes for t in state)
     line = f"{stored / MB:.0f} MB of parameters, gradients and optimizer state"
     if lazyshard.is_sharded(state[0]):

@@ -5,6 +5,7 @@ with what is linked to it, and the programs that only use it.
 """
 
 import json
+import re
 import shlex
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from pathlib import Path
 
 BUILD = Path(__file__).resolve().parents[1] / "build"
 OUTSIDE = ("sim_device", "raw_kernel", "libtorch_example")
+NARROWING = "narrow_includes|AT_PER_OPERATOR_HEADERS"
 
 
 def flags_of(command: str) -> list[str]:
@@ -24,6 +26,8 @@ def start(name: str, entries: list[dict[str, str]]) -> subprocess.Popen[str]:
     unit = BUILD / f"tidy_{name}.cpp"
     unit.write_text("".join(f'#include "{entry["file"]}"\n' for entry in entries))
     flags = dict.fromkeys(flag for entry in entries for flag in flags_of(entry["command"]))
+    if name == "outside":  # The programs among these need all of ATen.
+        flags = dict.fromkeys(flag for flag in flags if not re.search(NARROWING, flag))
     command = ["clang-tidy", "--quiet", str(unit), "--", *flags]
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 

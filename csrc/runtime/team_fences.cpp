@@ -35,7 +35,7 @@ void Team::hold_meeting(std::string_view topic, c10::function_ref<void()> meet) 
 
 // See Note [Fingerprints].
 void Team::compare_device_hashes() {
-  if (const StreamPoint point = ledger_.last_device_hash()) {
+  if (StreamPoint point = ledger_.last_device_hash()) {
     WorkTransfer copies(device_);
     copies.then([&] { return point; });
     channel_.await(copies, "for its device");

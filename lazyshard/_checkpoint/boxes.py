@@ -68,8 +68,8 @@ def boxes_of(tensor: torch.Tensor) -> list[Box]:
     if tensor.numel() == 0:
         return [Box(origin, local.new_empty(tensor.shape))]
     if dim >= 0:
-        offsets = (*origin[:dim], begin, *origin[dim + 1 :])
-        return [Box(offsets, local, owner)] if local.numel() else []
+        corner = (*origin[:dim], begin, *origin[dim + 1 :])
+        return [Box(corner, local, owner)] if local.numel() else []
     order = sorted(range(tensor.dim()), key=lambda d: -tensor.stride()[d])
     back = [order.index(d) for d in range(tensor.dim())]
     found, used = [], 0
