@@ -31,9 +31,12 @@ endif()
 # Users wait for this build, and parsing torch's headers is much of it. So the engine is two units of
 # about equal cost. `per_op` runs for every op or element. The rest runs once for a message or a
 # call from Python, and spends its time in the kernel or in torch, so it is optimized less.
+file(GLOB_RECURSE per_message CONFIGURE_DEPENDS csrc/*.cpp dispatch/*.cpp ops/*.cpp)
+list(FILTER per_message EXCLUDE REGEX "/csrc/device/cuda/[^/]*$")  # Cuda.cmake chooses among those.
 file(GLOB per_op CONFIGURE_DEPENDS
-     csrc/device/*.cpp csrc/tensor/*.cpp csrc/runtime/*.cpp dispatch/*.cpp csrc/transport/average.cpp)
-file(GLOB per_message CONFIGURE_DEPENDS csrc/transport/*.cpp ops/*.cpp)
+     csrc/device/*.cpp csrc/tensor/*.cpp csrc/transport/average.cpp csrc/store/shard_store.cpp
+     csrc/runtime/*.cpp csrc/runtime/gather/*.cpp csrc/runtime/reduce/*.cpp
+     dispatch/*.cpp dispatch/handlers/*.cpp)
 list(REMOVE_ITEM per_message ${per_op})
 include(cmake/Cuda.cmake)
 list(APPEND per_message ${cuda_sources})
@@ -42,7 +45,7 @@ if(LAZYSHARD_ONE_UNIT)
 endif()
 
 add_library(engine INTERFACE)
-target_include_directories(engine INTERFACE . ops/include)
+target_include_directories(engine INTERFACE . csrc/include ops/include)
 target_compile_options(engine INTERFACE ${lazyshard_warnings})
 target_link_libraries(engine INTERFACE torch_compat cuda_support)
 if(TARGET pack_kernel)
@@ -55,7 +58,7 @@ set(quicker -pipe "$<$<CXX_COMPILER_ID:GNU>:--param=ggc-min-heapsize=4000000>")
 function(add_unit name)
   add_library(${name} OBJECT ${${name}})
   set_target_properties(${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
-  target_include_directories(${name} PRIVATE . ops/include)
+  target_include_directories(${name} PRIVATE . csrc/include ops/include)
   target_compile_options(${name} PRIVATE ${lazyshard_warnings} "$<$<CONFIG:Release>:${ARGN};${quicker}>")
   target_link_libraries(${name} PRIVATE torch_compat cuda_support)
   target_sources(engine INTERFACE $<TARGET_OBJECTS:${name}>)
@@ -71,6 +74,7 @@ add_library(lazyshard::lazyshard ALIAS lazyshard)
 target_link_libraries(lazyshard PUBLIC lazyshard::torch PRIVATE engine)
 target_link_options(lazyshard PRIVATE -Wl,--no-undefined)
 target_include_directories(lazyshard INTERFACE
+  "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/csrc/include>"
   "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/ops/include>" $<INSTALL_INTERFACE:include>)
 if(NOT CMAKE_INSTALL_RPATH)
   set_target_properties(lazyshard PROPERTIES INSTALL_RPATH "$ORIGIN/../../torch/lib;${TORCH_ROOT}/lib")
@@ -82,7 +86,7 @@ configure_file(cmake/lazyshardConfig.cmake.in lazyshardConfig.cmake @ONLY)
 file(CONFIGURE OUTPUT cuda.txt CONTENT "${cuda_status}\n" @ONLY)
 install(TARGETS lazyshard EXPORT lazyshardTargets LIBRARY DESTINATION lib)
 install(FILES "${PROJECT_BINARY_DIR}/cuda.txt" DESTINATION lib)
-install(DIRECTORY ops/include/ DESTINATION include)
+install(DIRECTORY csrc/include/ ops/include/ DESTINATION include)
 install(EXPORT lazyshardTargets NAMESPACE lazyshard:: DESTINATION lib/cmake/lazyshard)
 install(FILES "${PROJECT_BINARY_DIR}/lazyshardConfig.cmake" cmake/FindInstalledTorch.cmake
         DESTINATION lib/cmake/lazyshard)

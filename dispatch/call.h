@@ -2,7 +2,7 @@
 
 #include <c10/util/FunctionRef.h>
 
-#include "csrc/runtime/pins.h"
+#include "csrc/runtime/pin.h"
 #include "dispatch/rule.h"
 
 namespace lazyshard {

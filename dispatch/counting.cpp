@@ -2,8 +2,7 @@
 
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
-#include "csrc/runtime/sections.h"
-#include "csrc/transport/collective_order.h"
+#include "csrc/runtime/scopes.h"
 #include "dispatch/call.h"
 
 namespace lazyshard {
@@ -26,7 +25,7 @@ class CountingKernel final : public c10::OperatorKernel {
     op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kCountingKey),
                        stack);
     if (is_real) {
-      CollectiveOrder::note(group->getGroupName(), rule_.name, blocks, work_in(stack->back()));
+      after_collective(*group, rule_.name, blocks, work_in(stack->back()));
     }
   }
 

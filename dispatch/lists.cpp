@@ -4,6 +4,7 @@
 #include <ATen/ops/tensor.h>
 
 #include "csrc/device/no_dispatch_guard.h"
+#include "dispatch/run.h"
 
 namespace lazyshard {
 namespace {
@@ -33,8 +34,10 @@ size_t item_count(const Call& call) {
 }
 
 bool lists_match(const Call& call) {
-  for (size_t index = 0; call.rule.per_item && index < call.rule.schema->arguments().size();
-       ++index) {
+  if (!call.rule.per_item) {
+    return true;
+  }
+  for (size_t index = 0; index < call.rule.schema->arguments().size(); ++index) {
     const c10::IValue& value = call.argument(index);
     if (value.isList() && !value.toListRef().empty() &&
         value.toListRef().size() != item_count(call)) {
@@ -44,14 +47,33 @@ bool lists_match(const Call& call) {
   return item_count(call) > 0;
 }
 
-void run_in_parts(const Call& call, const std::vector<int64_t>& together,
-                  void (*run)(const Call&)) {
+Anchors find_anchors(const Call& call, at::Tensor (*anchor_of)(const Call&, size_t item)) {
+  Anchors anchors;
+  for (size_t item = 0; item < item_count(call); ++item) {
+    at::Tensor found = anchor_of(call, item);
+    const ShardedStorage* storage = ShardedStorage::of(found);
+    if (storage != nullptr && (anchors.items.empty() ||
+                               storage->is_stored_with(*ShardedStorage::of(anchors.tensors[0])))) {
+      anchors.items.push_back(static_cast<int64_t>(item));
+      anchors.tensors.push_back(std::move(found));
+    }
+  }
+  return anchors;
+}
+
+bool try_in_parts(const Call& call, const std::vector<int64_t>& together) {
   const size_t count = item_count(call);
+  const auto is_list = [](const c10::Argument& output) {
+    return output.type()->kind() == c10::TypeKind::ListType;
+  };
+  if (count < 2 || !std::ranges::all_of(call.rule.schema->returns(), is_list)) {
+    return false;
+  }
   std::vector<std::vector<at::Tensor>> outputs(call.rule.schema->returns().size(),
                                                std::vector<at::Tensor>(count));
   const auto run_part = [&](const std::vector<int64_t>& items) {
     Stack stack = arguments_for(call, items);
-    run(call.with(stack));
+    run_sharded(call.with(stack));
     for (size_t output = 0; output < outputs.size(); ++output) {
       for (size_t index = 0; index < items.size(); ++index) {
         outputs[output][items[index]] = stack[output].toListRef()[index].toTensor();
@@ -66,6 +88,7 @@ void run_in_parts(const Call& call, const std::vector<int64_t>& together,
     }
   }
   call.finish({outputs.begin(), outputs.end()});
+  return true;
 }
 
 }  // namespace lazyshard

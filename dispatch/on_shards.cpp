@@ -4,10 +4,11 @@
 #include <ATen/MemoryOverlap.h>
 
 #include "csrc/device/no_dispatch_guard.h"
+#include "csrc/runtime/initialization.h"
 #include "csrc/runtime/tensors.h"
 #include "csrc/tensor/geometry.h"
-#include "csrc/transport/agreement.h"
-#include "dispatch/operands.h"
+#include "dispatch/lists.h"
+#include "dispatch/operand_hashes.h"
 
 namespace lazyshard {
 namespace {
@@ -23,15 +24,15 @@ const at::Tensor* item_of(const c10::IValue& value, size_t item) {
 }
 
 // What an operand that does not line up with the anchor contributes to this rank's elements.
-at::Tensor sliced_to(const at::Tensor& operand, const at::Tensor& anchor, Operands& operands,
+at::Tensor sliced_to(const at::Tensor& operand, const at::Tensor& anchor, OperandHashes& operands,
                      size_t item, bool may_start) {
   at::Tensor plain = ShardedStorage::of(operand) != nullptr ? plain_copy(operand) : operand;
   const ShardedStorage& storage = *ShardedStorage::of(anchor);
-  if (plain.dim() == 0 && !(may_start && storage.shard().starting)) {
+  if (plain.dim() == 0 && !(may_start && is_starting(storage))) {
     operands.add(item, plain);
     return plain;
   }
-  return own_part(storage, flatten_like(plain, anchor), storage.shard().layout, operands, item);
+  return own_part(storage, flatten_like(plain, anchor), storage.meta().layout, operands, item);
 }
 
 // Replaces each elementwise operand with `replace(operand, its item, whether it is written)`.
@@ -71,31 +72,8 @@ void run_on_host(const Rule& rule, Stack& stack) {
   }
 }
 
-void raise_flag_everywhere(Team& team, const Rule& rule, const at::Tensor& flag) {
-  const auto held = team.lock();
-  std::array value{flag.item<float>()};
-  team.agree(rule.name, 1);
-  all_reduce<float>(
-      team.channel(), value, [](float a, float b) { return std::max(a, b); },
-      "for the other ranks' overflow checks");
-  flag.fill_(value[0]);
-}
-
-}  // namespace
-
-bool keeps_placement(const Call& call, const at::Tensor& anchor) {
-  const c10::IValue format = call.named("memory_format");
-  const c10::IValue device = call.named("device");
-  const c10::IValue layout = call.named("layout");
-  const c10::IValue pinned = call.named("pin_memory");
-  return (format.isNone() || format.toMemoryFormat() == at::MemoryFormat::Preserve ||
-          anchor.is_contiguous(format.toMemoryFormat())) &&
-         (device.isNone() || device.toDevice() == anchor.device() ||
-          device.toDevice() == anchor.device().type()) &&
-         (layout.isNone() || layout.toLayout() == at::kStrided) &&
-         (pinned.isNone() || !pinned.toBool());
-}
-
+// The operand that decides how one item is split among the ranks. Undefined if that item cannot run
+// on shards.
 at::Tensor anchor_of(const Call& call, size_t item) {
   c10::SmallVector<std::pair<const at::Tensor*, bool>, 6> operands;
   const at::Tensor* anchor = nullptr;
@@ -115,7 +93,7 @@ at::Tensor anchor_of(const Call& call, size_t item) {
     return {};
   }
   if (!writes &&
-      !(Team::of(*ShardedStorage::of(*anchor)).in_scope() && keeps_placement(call, *anchor))) {
+      !(ShardedStorage::of(*anchor)->context().in_scope() && keeps_placement(call, *anchor))) {
     return {};
   }
   for (const auto& [tensor, written] : operands) {
@@ -138,14 +116,15 @@ at::Tensor anchor_of(const Call& call, size_t item) {
   return !is_out || std::ranges::any_of(operands, has_shape) ? *anchor : at::Tensor();
 }
 
+// There is an anchor for each item, and all are stored together.
 void run_on_shards(const Call& call, std::span<const at::Tensor> anchors) {
   const Rule& rule = call.rule;
   const NoDispatchGuard hidden;
-  Team& team = Team::of(*ShardedStorage::of(anchors.front()));
+  ShardingContext& context = ShardedStorage::of(anchors.front())->context();
 
   // Reads come first: they need the versions from before the write.
   Stack stack = call.arguments();
-  Operands operands(anchors.size());
+  OperandHashes operands(anchors.size());
   if (rule.overwrites) {
     operands.replace();
   }
@@ -188,10 +167,13 @@ void run_on_shards(const Call& call, std::span<const at::Tensor> anchors) {
   const auto run = [&] {
     map_elementwise(rule, stack, [](const at::Tensor& tensor, size_t /*item*/, bool /*written*/) {
       const ShardedStorage* storage = ShardedStorage::of(tensor);
-      return storage != nullptr ? storage->shard().now.data : tensor;
+      return storage != nullptr ? storage->local_data() : tensor;
     });
-    ShardedStorage::of(anchors.front())->shard().offloaded ? run_on_host(rule, stack)
-                                                           : call.run_on(stack);
+    if (ShardedStorage::of(anchors.front())->meta().offloaded) {
+      run_on_host(rule, stack);
+    } else {
+      call.run_on(stack);
+    }
   };
   if (targets.empty()) {
     run();
@@ -203,12 +185,40 @@ void run_on_shards(const Call& call, std::span<const at::Tensor> anchors) {
       });
     }
   } else {
-    team.write(targets, rule.name, operands, run);
+    context.write(targets, rule.name, operands, run);
   }
   if (rule.overflow_flag) {
-    raise_flag_everywhere(team, rule, call.argument(*rule.overflow_flag).toTensor());
+    const at::Tensor& flag = call.argument(*rule.overflow_flag).toTensor();
+    flag.fill_(context.max_over_ranks(rule.name, flag.item<float>()));
   }
   call.finish(std::move(stack));
+}
+
+}  // namespace
+
+bool keeps_placement(const Call& call, const at::Tensor& anchor) {
+  const c10::IValue format = call.named("memory_format");
+  const c10::IValue device = call.named("device");
+  const c10::IValue layout = call.named("layout");
+  const c10::IValue pinned = call.named("pin_memory");
+  return (format.isNone() || format.toMemoryFormat() == at::MemoryFormat::Preserve ||
+          anchor.is_contiguous(format.toMemoryFormat())) &&
+         (device.isNone() || device.toDevice() == anchor.device() ||
+          device.toDevice() == anchor.device().type()) &&
+         (layout.isNone() || layout.toLayout() == at::kStrided) &&
+         (pinned.isNone() || !pinned.toBool());
+}
+
+bool try_on_shards(const Call& call, const Operands& operands) {
+  if (!(operands.writes || operands.in_scope || call.rule.per_item) || !lists_match(call)) {
+    return false;
+  }
+  const Anchors anchors = operands.writes_whole_tensor ? Anchors() : find_anchors(call, anchor_of);
+  if (anchors.items.size() < item_count(call)) {
+    return try_in_parts(call, anchors.items);
+  }
+  run_on_shards(call, anchors.tensors);
+  return true;
 }
 
 }  // namespace lazyshard

@@ -1,15 +1,33 @@
 #pragma once
 
+#include "csrc/runtime/initialization.h"
 #include "dispatch/call.h"
-
-// See Note [Fingerprints].
 
 namespace lazyshard {
 
-// Adds a call's arguments that are no tensors: numbers, flags and texts, and lists of those.
-void add_numbers(const Call& call, Operands& operands);
+// What one pass over a call's tensors finds.
+struct Operands {
+  explicit Operands(const Call& call) {
+    call.for_each_tensor([&](const TensorArgument& argument, const at::Tensor& tensor) {
+      casts = casts || CastStorage::of(tensor) != nullptr;
+      if (const ShardedStorage* storage = ShardedStorage::of(tensor)) {
+        ++sharded;
+        may_be_uninitialized = may_be_uninitialized || needs_init_check(*storage);
+        in_scope = in_scope || storage->context().in_scope();
+        writes = writes || call.writes(argument);
+        writes_whole_tensor =
+            writes_whole_tensor || (call.writes(argument) && !argument.elementwise);
+      }
+    });
+  }
 
-// Adds which sharded tensor that is, as it now stands.
-void add_sharded(const at::Tensor& tensor, Operands& operands, size_t item);
+  int sharded = 0;
+  bool casts = false;  // Lazy ones.
+  // These concern the sharded ones.
+  bool may_be_uninitialized = false;
+  bool in_scope = false;
+  bool writes = false;
+  bool writes_whole_tensor = false;  // A written operand that is not elementwise.
+};
 
 }  // namespace lazyshard

@@ -6,8 +6,8 @@
 
 #include "dispatch/casts.h"
 #include "dispatch/counting.h"
-#include "dispatch/fallback.h"
-#include "dispatch/gathered.h"
+#include "dispatch/run.h"
+#include "dispatch/whole_tensors.h"
 
 // A fallback on the key is not enough. A CompositeExplicitAutograd kernel beats it, so each op gets
 // a kernel of its own; and sparse, nested and mkldnn kernels rank above the key, so they are

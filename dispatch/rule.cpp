@@ -2,6 +2,8 @@
 
 #include <set>
 
+#include "dispatch/handlers/handlers.h"
+
 namespace lazyshard {
 namespace {
 
@@ -23,17 +25,11 @@ const OpNames kShapeOnly = {"rand_like",
                             "_new_zeros_with_same_feature_meta",
                             "_assert_tensor_metadata",
                             "is_set_to"};
-const OpNames kUnmarkedPointwise = {"copy",
-                                    "_to_copy",
-                                    "fill",
-                                    "zero",
-                                    "floor_divide",
-                                    "hardswish",
-                                    "_amp_foreach_non_finite_check_and_unscale",
-                                    "_fused_adam",
-                                    "_fused_adamw",
-                                    "_fused_adagrad",
-                                    "_fused_sgd"};
+const OpNames kUnmarkedPointwise = {"copy",           "fill",
+                                    "zero",           "floor_divide",
+                                    "hardswish",      "_amp_foreach_non_finite_check_and_unscale",
+                                    "_fused_adam",    "_fused_adamw",
+                                    "_fused_adagrad", "_fused_sgd"};
 const OpNames kMismarkedPointwise = {"equal"};
 const OpNames kRandomFills = {"uniform_", "normal_",    "random_",    "exponential_",
                               "cauchy_",  "geometric_", "log_normal_"};
@@ -135,7 +131,39 @@ Kind aten_kind(const c10::OperatorHandle& op, std::string_view name, bool has_ou
   if (!has_out && (name == "cat" || name == "stack")) {
     return Kind::kConcatenation;
   }
+  if (name == "_to_copy") {
+    return Kind::kCast;
+  }
   return is_pointwise(stem_of(name)) ? Kind::kPointwise : Kind::kOther;
+}
+
+Handler handler_for(Kind kind) {
+  using enum Handler::Casts;
+  switch (kind) {
+    case Kind::kView:
+      return {run_view, kLeftLazy, /*uses_values=*/false};
+    case Kind::kMetadata:
+      return {run_metadata, kLeftLazy, /*uses_values=*/false};
+    case Kind::kRecordStream:
+      return {run_record_stream, kLeftLazy, /*uses_values=*/false};
+    case Kind::kSet:
+      return {run_set, kMadePlain, /*uses_values=*/false};
+    case Kind::kResize:
+      return {run_resize, kPinned, /*uses_values=*/false};
+    case Kind::kCommunication:
+      return {run_communication, kMadePlain};
+    case Kind::kPointwise:
+      return {run_pointwise};
+    case Kind::kCast:
+      return {run_cast};
+    case Kind::kReduction:
+      return {run_reduction};
+    case Kind::kConcatenation:
+      return {run_concatenation};
+    case Kind::kOther:
+      break;
+  }
+  return {run_gathered};
 }
 
 }  // namespace
@@ -164,6 +192,7 @@ Rule::Rule(const c10::OperatorHandle& op)
   } else if (space == "c10d" || space.starts_with("_c10d_functional")) {
     kind = Kind::kCommunication;
   }
+  handler = handler_for(kind);
 
   for (size_t index = 0; index < arguments.size(); ++index) {
     const c10::Argument& argument = arguments[index];

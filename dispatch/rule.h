@@ -2,6 +2,8 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
+#include "csrc/runtime/context.h"
+
 // Note [Which ops run on shards]
 // An op is a write only if an operand that it writes is sharded. Reads may happen on one rank
 // alone, so outside a collective scope they gather and give plain results.
@@ -21,6 +23,7 @@ enum class Kind {
   kView,       // Shares the storage, and never sees the fallback.
   kMetadata,   // Looks at shapes and options only.
   kPointwise,  // _foreach and fused optimizer ops too.
+  kCast,       // Pointwise, or lazy under autocast.
   kReduction,
   kConcatenation,
   kSet,
@@ -30,7 +33,18 @@ enum class Kind {
   kOther,
 };
 
-enum class Reduction { kNone, kNorm, kSum, kMean, kMax, kMin };
+class Call;
+struct Operands;
+
+// What runs an op when an operand is sharded, and what must be done first.
+struct Handler {
+  // What becomes of lazy casts among the operands. See Note [Lazy casts].
+  enum class Casts { kLeftLazy, kPinned, kMadePlain };
+
+  void (*run)(const Call&, const Operands&);
+  Casts casts = Casts::kPinned;
+  bool uses_values = true;  // If so, it may not read what was never initialized.
+};
 
 // A tensor, optional tensor or list of either in an op's schema.
 struct TensorArgument {
@@ -49,6 +63,7 @@ struct Rule {
   std::string_view name;  // Lasts as long as the process.
   const c10::FunctionSchema* schema;
   Kind kind = Kind::kOther;
+  Handler handler{};
   Reduction reduction = Reduction::kNone;
   std::vector<TensorArgument> tensors;
   bool is_aten = false;

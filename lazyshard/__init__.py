@@ -1,6 +1,7 @@
 """Sharded data parallelism for PyTorch that needs no change to the model or the training loop."""
 
 import importlib as _importlib
+import sys as _sys
 from types import ModuleType as _ModuleType
 
 from lazyshard import _library
@@ -9,21 +10,21 @@ from lazyshard import _library
 if not _library.is_tool_starting():
     _library.Target()  # Refuses a torch that is missing or too old, before anything imports it.
 
-    from lazyshard._averaging import PeriodicModelAverager
-    from lazyshard._backward import no_sync
+    from lazyshard._api.averaging import PeriodicModelAverager
+    from lazyshard._api.model import shard, unshard
+    from lazyshard._api.single_tensors import shard_tensor
+    from lazyshard._api.stats import Stats, stats
+    from lazyshard._api.summary import summary
     from lazyshard._checkpoint import load, save
-    from lazyshard._early_steps import step_in_backward
-    from lazyshard._inputs import to_device
-    from lazyshard._model import shard, unshard
+    from lazyshard._core.inputs import to_device
+    from lazyshard._core.placement import ChunkShardingSpec, RemoteDevice, ShardMetadata
+    from lazyshard._core.scopes import collective, gathered
+    from lazyshard._core.tensor import ShardedTensor, full_tensor, is_sharded, local_shard
+    from lazyshard._module.early_steps import step_in_backward
+    from lazyshard._module.no_sync import no_sync
+    from lazyshard._module.precision import MixedPrecision
+    from lazyshard._module.summon import summon_full_params
     from lazyshard._native import cmake_prefix_path, library_path
-    from lazyshard._placement import ChunkShardingSpec, RemoteDevice, ShardMetadata
-    from lazyshard._precision import MixedPrecision
-    from lazyshard._scopes import collective, gathered
-    from lazyshard._single_tensors import shard_tensor
-    from lazyshard._stats import Stats, stats
-    from lazyshard._summary import summary
-    from lazyshard._summon import summon_full_params
-    from lazyshard._tensor import ShardedTensor, full_tensor, is_sharded, local_shard
 
 __version__ = "0.1.0"
 
@@ -56,8 +57,15 @@ __all__ = [
 ]
 
 for _name in __all__:  # So that pickles hold public names.
-    if isinstance(globals().get(_name), type):
+    if _name in globals():
         globals()[_name].__module__ = __name__
+
+# Older pickles of public functions name these modules.
+for _name in (
+    *("_backward", "_early_steps", "_inputs", "_model", "_scopes", "_single_tensors"),
+    *("_stats", "_summary", "_summon", "_tensor"),
+):
+    _sys.modules[f"{__name__}.{_name}"] = _sys.modules[__name__]
 
 
 def __getattr__(name: str) -> _ModuleType:

@@ -8,7 +8,8 @@ import uuid as _uuid
 
 import torch as _torch
 
-from lazyshard import _host_copies, _trainer_state, _trainers
+from lazyshard._module import host_copies
+from lazyshard._trainers import sharding, state
 
 try:
     import lightning.pytorch as _pl
@@ -47,7 +48,7 @@ class Strategy(_pl.strategies.DDPStrategy):
     """
 
     def __init__(self, **shard_options: _t.Any) -> None:
-        self._shard_options = _trainers.checked_options(shard_options)
+        self._shard_options = sharding.checked_options(shard_options)
         timeout = shard_options.get("timeout")
         super().__init__(**({} if timeout is None else {"timeout": timeout}))
 
@@ -59,7 +60,7 @@ class Strategy(_pl.strategies.DDPStrategy):
 
     def model_to_device(self) -> None:
         assert self.model is not None
-        _trainers.ensure_sharded(self.model, self.root_device, self._shard_options)
+        sharding.ensure_sharded(self.model, self.root_device, self._shard_options)
         _update_properties(self.model, device=self.root_device)
 
     def setup(self, trainer: _pl.Trainer) -> None:
@@ -96,14 +97,14 @@ class Strategy(_pl.strategies.DDPStrategy):
         if on_disk and checkpoint.get("optimizer_states"):
             names = [f"{token}-{index}" for index in range(len(self.optimizers))]
             for name, optimizer in zip(names, self.optimizers):
-                _trainer_state.save_optimizer(root / name, optimizer)
+                state.save_optimizer(root / name, optimizer)
             checkpoint = {
                 key: item for key, item in checkpoint.items() if key != "optimizer_states"
             }
             checkpoint[_FOLDERS] = [f"{root.name}/{name}" for name in names]
         if not self.is_global_zero:
             return
-        super().save_checkpoint(_host_copies.on_host(checkpoint), filepath, storage_options)
+        super().save_checkpoint(host_copies.on_host(checkpoint), filepath, storage_options)
         if on_disk:
             for stale in [f for f in root.iterdir() if f.name not in names] if names else [root]:
                 _shutil.rmtree(stale, ignore_errors=True)
@@ -133,6 +134,6 @@ class Strategy(_pl.strategies.DDPStrategy):
     def load_optimizer_state_dict(self, checkpoint: _t.Mapping[str, _t.Any]) -> None:
         for optimizer, saved in zip(self.optimizers, checkpoint["optimizer_states"]):
             if isinstance(saved, _pathlib.Path):
-                _trainer_state.load_optimizer(saved, optimizer)
+                state.load_optimizer(saved, optimizer)
             else:
-                _trainer_state.load_optimizer_state(optimizer, saved)
+                state.load_optimizer_state(optimizer, saved)

@@ -3,82 +3,46 @@
 
 #include <torch/library.h>
 
-#include "csrc/runtime/forward_casts.h"
-#include "csrc/runtime/pins.h"
-#include "csrc/runtime/sections.h"
-#include "csrc/runtime/teams.h"
+#include "csrc/process/interrupts.h"
+#include "csrc/runtime/guards/gathered.h"
+#include "csrc/runtime/guards/summon.h"
+#include "csrc/runtime/initialization.h"
+#include "csrc/runtime/registry.h"
+#include "csrc/runtime/scopes.h"
+#include "csrc/runtime/setup/native_models.h"
+#include "csrc/runtime/setup/options.h"
+#include "csrc/runtime/setup/sharding.h"
 #include "csrc/runtime/tensors.h"
-#include "csrc/tensor/filling.h"
-#include "csrc/tensor/geometry.h"
-#include "csrc/transport/interrupts.h"
 #include "dispatch/registration.h"
-#include "ops/entry.h"
+#include "ops/arguments.h"
 
 namespace lazyshard {
 namespace {
 
-using Dtype = std::optional<c10::ScalarType>;
-
-// This rank's row, then its column: the group's name and the job's numbers for its ranks.
-using Lines = std::tuple<std::string, std::vector<int64_t>, std::string, std::vector<int64_t>>;
-
-Groups groups_named(const Lines& lines) {
-  const auto& [row, row_ranks, column, column_ranks] = lines;
-  return {group_named(row),
-          group_named(column),
-          {row_ranks.begin(), row_ranks.end()},
-          {column_ranks.begin(), column_ranks.end()}};
+void check_options_op(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const Arguments arguments(op, *stack);
+  stack->emplace_back(check_options(arguments.options(), arguments["has_replicas"].toBool()));
 }
 
-// The dimension, then the owners. Empty for none.
-std::optional<ChunkSpec> spec_from(const std::vector<int64_t>& numbers) {
-  if (numbers.empty()) {
-    return std::nullopt;
+void shard_model_op(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const Arguments arguments(op, *stack);
+  ModelSpec tensors{arguments.named("parameters", "names"),
+                    arguments.named("replicas", "replica_names"),
+                    arguments.named("buffers", "buffer_names")};
+  for (const int64_t index : arguments["keep_dtype"].toIntVector()) {
+    tensors.parameters.at(index).keeps_dtype = true;
   }
-  return ChunkSpec{numbers.front(), {numbers.begin() + 1, numbers.end()}};
+  register_kernels();
+  const ShardResult result =
+      shard_model(groups_named(arguments["groups"].to<GroupNames>()), std::move(tensors),
+                  arguments.options(), arguments["model"].toOptional<int64_t>());
+  torch::jit::push(*stack, result.model, result.fallback);
 }
 
-// `specs` and `keep_dtype` go by the parameters' positions.
-std::tuple<int64_t, std::string> shard_model_op(
-    const Names& names, at::TensorList parameters, const Names& replica_names,
-    at::TensorList replicas, const Names& buffer_names, at::TensorList buffers, const Lines& groups,
-    const c10::Dict<int64_t, c10::List<int64_t>>& specs, at::IntArrayRef keep_dtype,
-    std::optional<c10::Device> device, Dtype used_as, Dtype reduced_as, bool offload,
-    bool keep_gathered, const std::string& transport, std::optional<int64_t> max_gathered_bytes,
-    std::optional<int64_t> timeout_ms, std::optional<int64_t> model) {
-  Manifest manifest{.parameters = zip_names(names, parameters),
-                    .replicas = zip_names(replica_names, replicas),
-                    .buffers = zip_names(buffer_names, buffers),
-                    .device = device,
-                    .reduced_as = reduced_as,
-                    .offload = offload,
-                    .keep_gathered = keep_gathered};
-  for (NamedTensor& named : manifest.parameters) {
-    named.used_as = named.tensor.is_floating_point() ? used_as : std::nullopt;
-  }
-  for (const int64_t index : keep_dtype) {
-    manifest.parameters.at(index).used_as.reset();
-  }
-  for (const auto& entry : specs) {
-    manifest.parameters.at(entry.key()).spec = spec_from(entry.value().vec());
-  }
-  Options options{transport, max_gathered_bytes, std::nullopt};
-  if (timeout_ms) {
-    options.timeout = std::chrono::milliseconds(*timeout_ms);
-  }
-  ShardResult result = shard_named(std::move(manifest), groups_named(groups), options, model);
-  return {result.model, std::move(result.fallback)};
-}
-
-void verify_op(at::TensorList tensors) {
-  std::unordered_map<Team*, std::vector<Shard*>> by_team;
-  for (const at::Tensor& tensor : tensors) {
-    const ShardedStorage& storage = sharded_storage(tensor, "a save");
-    by_team[&Team::of(storage)].push_back(&storage.shard());
-  }
-  for (const auto& [team, shards] : by_team) {
-    team->verify(shards);
-  }
+at::Tensor shard_tensor_op(const at::Tensor& tensor, const GroupNames& names,
+                           std::optional<int64_t> dim, std::optional<Names> placements) {
+  const Groups groups = groups_named(names);
+  return shard_alone(groups, tensor, spec_from(dim, std::move(placements), groups));
 }
 
 c10::List<bool> end_overwrite_op(at::TensorList tensors, const c10::List<bool>& changed,
@@ -88,18 +52,6 @@ c10::List<bool> end_overwrite_op(at::TensorList tensors, const c10::List<bool>& 
     anywhere.push_back(flag);
   }
   return anywhere;
-}
-
-void enter_step_op(at::TensorList parameters, at::TensorList states, at::IntArrayRef owners) {
-  enter_step(parameters);
-  try {
-    for (size_t index = 0; index < states.size(); ++index) {
-      match_state(parameters.at(owners.at(index)), states[index]);
-    }
-  } catch (...) {
-    leave_scope(false);
-    throw;
-  }
 }
 
 // Calls the package's own kernel for `name`, past any mode. Python takes it away when it exits.
@@ -123,84 +75,77 @@ void begin_backward_op(at::TensorList roots, at::TensorList local, at::TensorLis
                   }});
 }
 
-std::vector<at::Tensor> cast_all(at::TensorList parameters, c10::ScalarType dtype) {
-  std::vector<at::Tensor> casts;
-  for (const at::Tensor& parameter : parameters) {
-    casts.push_back(is_whole_view(parameter) ? cast_for_forward(parameter, dtype) : parameter);
-  }
-  return casts;
-}
-
-// Collective. The text of the lowest rank that has one, among those that share `tensor`.
-std::string first_text_op(const at::Tensor& tensor, const std::string& topic,
-                          const std::string& text) {
-  Team& team = Team::of(sharded_storage(tensor, "an agreement"));
-  const auto held = team.lock();
-  team.check_in(topic);
-  return team.mesh().first_text(text);
+void watch_for_interrupts_op(bool watch) {
+  const InterruptCheck check = [](bool signalled) {
+    call_package("lazyshard::_check_interrupt", signalled);
+  };
+  set_interrupt_check(watch ? check : nullptr);
 }
 
 }  // namespace
 
+// The `+` makes a lambda a function pointer, so that ops of one signature share their templates.
 TORCH_LIBRARY_FRAGMENT(lazyshard, m) {
-  m.def("_check_arguments", [](const Lines& groups, c10::Device device, const std::string& problem,
-                               const Names& lines) {
-    check_arguments(*team_for(groups_named(groups), device), problem, lines);
-  });
-  m.def("_shard_model", &shard_model_op);
-  m.def("_shard_tensor", [](const at::Tensor& tensor, const Lines& groups,
-                            const std::vector<int64_t>& spec, c10::Device device) {
-    return shard_alone(*team_for(groups_named(groups), device), tensor, spec_from(spec), device);
-  });
+  m.def(c10::str("_check_options(bool has_replicas, *, ", kOptionsSchema, ") -> str").c_str(),
+        torch::CppFunction::makeFromBoxedFunction<check_options_op>());
+  m.def(
+      "_check_arguments",
+      +[](const GroupNames& groups, c10::Device device, const std::string& problem,
+          const Names& lines) { check_arguments(groups_named(groups), device, problem, lines); });
+  m.def(
+      c10::str("_shard_model((str, int[], str, int[]) groups, int? model, *, Tensor[] parameters, "
+               "str[] names, int[] keep_dtype, Tensor[] replicas, str[] replica_names, "
+               "Tensor[] buffers, str[] buffer_names, ",
+               kOptionsSchema, ") -> (int, str)")
+          .c_str(),
+      torch::CppFunction::makeFromBoxedFunction<shard_model_op>());
+  m.def("_shard_tensor", &shard_tensor_op);
 
-  m.def("_assign_data", [](const at::Tensor& tensor, const at::Tensor& value) {
-    sharded_storage(tensor, "assigning to .data");
-    assign_data(tensor, value);
-  });
+  m.def("_assign_data", &assign_data);
   m.def("_rebind", &rebind);
-  m.def("_lend", &lend);
-  m.def("_cast_for_forward", &cast_all);
   m.def("_make_cast_plain", &make_cast_plain);
-  m.def("_local_elements",
-        [](const at::Tensor& tensor) { return local_elements(tensor, /*watched=*/false); });
-  m.def("_verify", &verify_op);
-  m.def("_note_forward", [](at::TensorList parameters) {
-    for (const at::Tensor& parameter : parameters) {
-      if (const ShardedStorage* storage = source_of(parameter)) {
-        storage->shard().has_run = !storage->shard().unfilled;
-      }
-    }
-  });
-  m.def("_check_filled", &check_filled);
+  m.def(
+      "_local_elements",
+      +[](const at::Tensor& tensor) { return local_elements(tensor, /*watched=*/false); });
+  m.def("_verify", &verify_all);
+  m.def("_note_forward", &note_forward);
+  m.def("_check_initialized", &check_initialized);
   m.def("_begin_overwrite", &begin_overwrite);
   m.def("_end_overwrite", &end_overwrite_op);
-  m.def("_write_from_first", &write_from_first);
 
-  m.def("_first_text", &first_text_op);
-  m.def("_enter_scope_over",
-        [](at::TensorList tensors) { enter_scope("a load or a similar write", tensors); });
-  m.def("_enter_step", &enter_step_op);
+  m.def(
+      "_hold_summon", +[](at::TensorList tensors, const Names& names, bool writeback,
+                          bool rank0_only, bool offload_to_cpu, bool with_grads) {
+        const SummonOptions options{writeback, rank0_only, offload_to_cpu, with_grads};
+        return hold_guard(std::make_unique<Summon>(tensors.vec(), names, options));
+      });
+  m.def(
+      "_hold_gathered", +[](at::TensorList tensors, bool watched) {
+        return hold_guard(std::make_unique<Gathered>(tensors.vec(), watched));
+      });
+  m.def("_enter_guard", &enter_guard);
+
+  m.def(
+      "_first_text",
+      +[](const at::Tensor& tensor, const std::string& topic, const std::string& text) {
+        return first_text_at(sharded_storage(tensor, "an agreement").context(), topic, text);
+      });
+  m.def(
+      "_enter_scope_over", +[](at::TensorList tensors) { enter_scope(kLoadTopic, tensors); });
+  m.def("_enter_step", &enter_step);
   m.def("_suspend_scopes", &suspend_scopes);
   m.def("_resume_scopes", &resume_scopes);
+  m.def("_regroup_native_models", &regroup_native_models);
   m.def("_begin_backward", &begin_backward_op);
   m.def("_end_backward", &end_backward);
-  m.def("_count_open_rounds", &count_open_rounds);
-  m.def("_leave", &leave_teams);
-
+  m.def("_count_open_backwards", &count_open_backwards);
+  m.def("_leave", &leave_contexts);
   m.def("_register_kernels", &register_kernels);
-  m.def("_count_gathered", [](const at::Tensor& tensor, int64_t bytes) {
-    sharded_storage(tensor, "a count").shard().counters->add_gathered(bytes);
-  });
 
-  // The package gives these their kernels.
+  // The package gives these two their kernels.
   m.def("_step_parameters(Tensor[] parameters) -> ()");
   m.def("_check_interrupt(bool signalled) -> ()");
-  m.def("_watch_for_interrupts", [](bool watch) {
-    const InterruptCheck check = [](bool signalled) {
-      call_package("lazyshard::_check_interrupt", signalled);
-    };
-    set_interrupt_check(watch ? check : nullptr);
-  });
+  m.def("_watch_for_interrupts", &watch_for_interrupts_op);
 }
 
 }  // namespace lazyshard

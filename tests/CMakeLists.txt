@@ -28,6 +28,11 @@ if(Python_Development.Module_FOUND AND EXISTS "${TORCH_ROOT}/lib/libtorch_python
   target_link_libraries(raw_kernel PRIVATE lazyshard::torch "${TORCH_ROOT}/lib/libtorch_python.so")
 endif()
 
+# A program that uses the public header alone. tests/ops starts its ranks.
+add_executable(header_program ops/header_program.cpp)
+target_compile_options(header_program PRIVATE -O0 ${lazyshard_warnings})
+target_link_libraries(header_program PRIVATE lazyshard)
+
 # Built here for the linter to see. tests/ops builds it as a user would.
 add_library(libtorch_example OBJECT EXCLUDE_FROM_ALL ../examples/libtorch/train.cpp)
 target_link_libraries(libtorch_example PRIVATE lazyshard)

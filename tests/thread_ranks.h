@@ -5,13 +5,13 @@
 
 #include <thread>
 
-#include "csrc/runtime/team.h"
+#include "csrc/runtime/runtime.h"
 #include "dispatch/registration.h"
 
 namespace lazyshard {
 
-// Runs `body` on `size` threads, each with a team of its own in one gloo group.
-inline void on_thread_ranks(int size, const std::function<void(Team&)>& body) {
+// Runs `body` on `size` threads, each with a context of its own in one gloo group.
+inline void on_thread_ranks(int size, const std::function<void(ShardingContext&)>& body) {
   register_kernels();
   const auto store = c10::make_intrusive<c10d::HashStore>();
   std::vector<std::jthread> ranks;
@@ -19,12 +19,14 @@ inline void on_thread_ranks(int size, const std::function<void(Team&)>& body) {
   for (int rank = 0; rank < size; ++rank) {
     ranks.emplace_back([&, rank] {
       const GroupPtr group = make_gloo_group(store, rank, size);
-      const auto team = std::make_shared<Team>(Groups{group}, at::kCPU);
-      team->channel().set_timeout(std::chrono::seconds(20));
+      const auto context =
+          std::make_shared<ShardingContext>(Groups(MeshDimension(group)), at::kCPU);
+      Runtime& runtime = context->runtime();
+      runtime.channel.set_timeout(std::chrono::seconds(20));
       try {
-        body(*team);
-        if (!team->channel().failed()) {
-          team->fence("the end of the test", Phase::kScope);
+        body(*context);
+        if (!runtime.watchdog.failed()) {
+          runtime.fences.fence("the end of the test", Phase::kScope);
         }
       } catch (const std::exception& error) {
         ADD_FAILURE() << "rank " << rank << ": " << error.what();

@@ -1,6 +1,7 @@
 """Runs in full the checks of which the tests run a seeded part.
 
 python tools/conformance.py ops        # every op_db sample, on two ranks
+python tools/conformance.py units      # the same, with the operands in the planned units of a model
 python tools/conformance.py modules    # every module_db sample, forward and gradients
 python tools/conformance.py programs   # 2,000 random programs, on 2 to 4 ranks and each transport
 python tools/conformance.py wild       # 5,000 that may break the contract: a match or a named error
@@ -17,18 +18,19 @@ from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
-from dispatch.samples import check_modules, check_ops
+from dispatch.samples import check_modules, check_ops, check_ops_on_units
 from ranks import TRANSPORTS, Ranks
 from runtime.programs import check_programs
 from runtime.wild_programs import judge_wild_programs
 
+SAMPLES = {"ops": check_ops, "units": check_ops_on_units, "modules": check_modules}
 HOUR = 3600
 GOOD = {"match", "error"}
 
 
 def run_samples(check: Callable[..., Any], transport: str) -> bool:
     with Ranks(2) as ranks:
-        reports = ranks.run(check, 1.0, None, transport=transport, seconds=2 * HOUR)
+        reports = ranks.run(check, (0, 1), None, transport=transport, seconds=2 * HOUR)
     passed = True
     for rank, report in enumerate(reports):
         for name, (verdict, detail, _) in report.items():
@@ -85,9 +87,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("what", choices=["ops", "modules", "programs", "wild"])
+    parser.add_argument("what", choices=[*SAMPLES, "programs", "wild"])
     parser.add_argument(
-        "--transport", choices=TRANSPORTS, default="c10d", help="for ops and modules"
+        "--transport", choices=TRANSPORTS, default="c10d", help="for torch's samples"
     )
     parser.add_argument("--count", type=int, help="how many programs")
     args = parser.parse_args()
@@ -95,7 +97,7 @@ def main() -> int:
         return not run_programs(args.count or 2000)
     if args.what == "wild":
         return not run_wild_programs(args.count or 5000)
-    return not run_samples(check_ops if args.what == "ops" else check_modules, args.transport)
+    return not run_samples(SAMPLES[args.what], args.transport)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Runs clang-tidy on every C++ source that the build compiles.
 
-Nearly all of its time goes to torch's headers, so the sources are joined into two units: the engine
-with what is linked to it, and the programs that only use it.
+Nearly all of its time goes to torch's headers, so the sources are joined into a few units: the
+engine with what is linked to it, and the programs that only use it, with one `main` in each.
 """
 
 import json
@@ -12,32 +12,40 @@ import sys
 from pathlib import Path
 
 BUILD = Path(__file__).resolve().parents[1] / "build"
-OUTSIDE = ("sim_device", "raw_kernel", "libtorch_example")
+# The unit of each CMake target that is not part of the engine's.
+UNITS = {
+    "sim_device": "outside",
+    "raw_kernel": "outside",
+    "libtorch_example": "outside",
+    "header_program": "header",
+}
 NARROWING = "narrow_includes|AT_PER_OPERATOR_HEADERS"
 
 
 def flags_of(command: str) -> list[str]:
-    """Those that decide what is included, each as one word."""
+    """Those that decide what is included and what is warned of, each as one word."""
     words = shlex.split(command.replace("-isystem ", "-isystem"))
-    return [word for word in words if word.startswith(("-D", "-I", "-isystem", "-std"))]
+    return [word for word in words if word.startswith(("-D", "-I", "-isystem", "-std", "-W"))]
 
 
 def start(name: str, entries: list[dict[str, str]]) -> subprocess.Popen[str]:
     unit = BUILD / f"tidy_{name}.cpp"
     unit.write_text("".join(f'#include "{entry["file"]}"\n' for entry in entries))
     flags = dict.fromkeys(flag for entry in entries for flag in flags_of(entry["command"]))
-    if name == "outside":  # The programs among these need all of ATen.
+    if name != "engine":  # Programs need all of ATen.
         flags = dict.fromkeys(flag for flag in flags if not re.search(NARROWING, flag))
     command = ["clang-tidy", "--quiet", str(unit), "--", *flags]
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 
 
 def main() -> int:
-    units: dict[str, list[dict[str, str]]] = {"engine": [], "outside": []}
+    units: dict[str, list[dict[str, str]]] = {}
     for entry in json.loads((BUILD / "compile_commands.json").read_text()):
         if "_deps" not in entry["file"] and not entry["file"].endswith(".cu"):
-            is_outside = any(f"/{target}.dir/" in entry["command"] for target in OUTSIDE)
-            units["outside" if is_outside else "engine"].append(entry)
+            found = (
+                unit for target, unit in UNITS.items() if f"/{target}.dir/" in entry["command"]
+            )
+            units.setdefault(next(found, "engine"), []).append(entry)
     status = 0
     for run in [start(name, entries) for name, entries in units.items()]:
         output = run.communicate()[0]

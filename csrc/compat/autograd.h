@@ -1,6 +1,9 @@
 #pragma once
 
 #include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
+#include <torch/csrc/autograd/graph_task.h>
+#include <torch/csrc/autograd/variable.h>
 
 namespace lazyshard::compat {
 
@@ -14,6 +17,51 @@ auto make_node(Args&&... args) {
   } else {
     return c10::make_intrusive<Node>(std::forward<Args>(args)...);
   }
+}
+
+// Autograd runs younger nodes first. This sequence number makes one run once its inputs are there.
+constexpr uint64_t kAsSoonAsReady = UINT64_MAX - 1;
+
+inline torch::autograd::Edge gradient_edge(const at::Tensor& tensor) {
+  return torch::autograd::impl::gradient_edge(tensor);
+}
+
+// A leaf's AccumulateGrad node: made if need be, or only if some graph holds it.
+inline NodePtr grad_accumulator(const at::Tensor& leaf) {
+  return torch::autograd::impl::grad_accumulator(leaf);
+}
+inline NodePtr existing_grad_accumulator(const at::Tensor& leaf) {
+  return torch::autograd::impl::try_get_grad_accumulator(leaf);
+}
+inline void forget_grad_accumulator(const at::Tensor& tensor) {
+  if (auto* meta = torch::autograd::impl::get_autograd_meta(tensor)) {
+    meta->grad_accumulator_.reset();
+  }
+}
+
+// The one slot for a leaf's post-accumulate hooks.
+inline std::unique_ptr<torch::autograd::PostAccumulateGradHook>& post_accumulate_hook(
+    const at::Tensor& leaf) {
+  return torch::autograd::impl::materialize_autograd_meta(leaf)->post_acc_grad_hooks_;
+}
+
+// Runs the ops that AccumulateGrad would to add `grad` to `sum`, which may be undefined.
+inline void accumulate_grad(const at::Tensor& leaf, at::Tensor& sum, const at::Tensor& grad) {
+  torch::autograd::AccumulateGrad::accumulateGrad(
+      leaf, sum, grad, /*num_expected_refs=*/1,
+      [&](at::Tensor&& update) { sum = std::move(update); });
+}
+
+// Whether the running backward was given `inputs=`, or is an autograd.grad.
+inline bool backward_captures_gradients() {
+  const auto* captured = torch::autograd::get_current_graph_task_exec_info();
+  return captured != nullptr && !captured->empty();
+}
+
+// Whether `node` may run a backward of its own. Reentrant checkpoints have no common type, and to
+// suspect every Python node would keep models with custom kernels from stepping early.
+inline bool may_nest_backward(const torch::autograd::Node& node) {
+  return node.name().find("Checkpoint") != std::string::npos;
 }
 
 }  // namespace lazyshard::compat

@@ -24,6 +24,17 @@ inline c10::intrusive_ptr<c10d::Work> reduce_scatter_single(c10d::Backend& backe
   return backend._reduce_scatter_base(output, input);
 }
 
+// Makes the wait for `work` throw `error`. Only a backend is meant to end its work, so the method
+// is protected, but nothing else wakes the thread that waits.
+inline void fail_work(c10d::Work& work, std::exception_ptr error) {
+  struct Access : c10d::Work {
+    static void finish_with(c10d::Work& work, std::exception_ptr error) {
+      (work.*&Access::finish)(std::move(error));
+    }
+  };
+  Access::finish_with(work, std::move(error));
+}
+
 using OptionsPtr = c10::intrusive_ptr<c10d::Backend::Options>;
 
 // Options::clone(), which came in torch 2.14. Null before that.

@@ -1,16 +1,19 @@
 #include "csrc/runtime/local_edits.h"
 
+#include "csrc/control/exchange.h"
 #include "csrc/device/no_dispatch_guard.h"
 #include "csrc/tensor/fingerprint.h"
-#include "csrc/transport/exchange.h"
 
 namespace lazyshard {
 
+LocalEdits::LocalEdits(Channel& channel, ShardStore& store) : channel_(channel), store_(store) {
+  channel.subscribe(Message::Type::kEdited, [this](int source, const Message&) { hear(source); });
+}
+
 void LocalEdits::watch(const ShardPtr& shard, const at::Tensor& alias) {
   look(shard.get());
-  aliases_.push_back({shard, alias.storage().getWeakStorageImpl(), shard->now.data,
-                      fingerprint(shard->now.data),
-                      alias.unsafeGetTensorImpl()->version_counter()});
+  aliases_.push_back({shard, alias.storage().getWeakStorageImpl(), shard->data(),
+                      fingerprint(shard->data()), alias.unsafeGetTensorImpl()->version_counter()});
   busy_ = true;
 }
 
@@ -20,16 +23,17 @@ void LocalEdits::look_closely(const Shard* shard) {
   std::string lost;
   std::erase_if(aliases_, [&](Alias& alias) {
     const bool dropped = alias.storage.expired();
-    if (alias.shard->freed) {
+    if (alias.shard->is_freed()) {
       return true;
     }
-    if (alias.shard->writing || !(dropped || shard == nullptr || shard == alias.shard.get())) {
+    if (alias.shard->is_being_written() ||
+        !(dropped || shard == nullptr || shard == alias.shard.get())) {
       return false;
     }
     const std::pair now(fingerprint(alias.data), alias.writes.current_version());
     if (now != std::pair(alias.hash, alias.writes_seen)) {
       std::tie(alias.hash, alias.writes_seen) = now;
-      if (span_of(alias.data).data == span_of(alias.shard->now.data).data) {
+      if (span_of(alias.data).data == span_of(alias.shard->data()).data) {
         edited = true;
       } else {
         lost = alias.shard->name;
@@ -38,15 +42,16 @@ void LocalEdits::look_closely(const Shard* shard) {
     return dropped;
   });
   if (heard_.exchange(false) || edited) {
-    ledger_.forget_caches();
+    store_.invalidate_caches();
   }
   news_ = news_ || edited;
   busy_ = news_ || !aliases_.empty();
   if (!lost.empty()) {
-    channel_.fail(c10::str("rank ", channel_.job_rank(), " edited ", lost,
-                           " through a local_shard from before the last write to it, which that "
-                           "write had left behind. Call local_shard again after each write."),
-                  Fault::kWrongValue);
+    channel_.watchdog().fail(
+        c10::str("rank ", channel_.global_rank(), " edited ", lost,
+                 " through a local_shard from before the last write to it, which that "
+                 "write had left behind. Call local_shard again after each write."),
+        Fault::kWrongValue);
   }
 }
 
@@ -69,13 +74,16 @@ void LocalEdits::announce() {
   channel_.await(receipts, "for the others to hear of an edit through local_shard");
 }
 
-void LocalEdits::handle(int source, const Message& /*announcement*/) {
+// On the service thread.
+void LocalEdits::hear(int source) {
+  if (channel_.watchdog().failed()) {
+    return;
+  }
   heard_ = true;
-  auto receipt = std::make_unique<Exchange>(channel_);
-  std::byte* yes = receipt->scratch(1);
+  Exchange receipt(channel_);
+  std::byte* yes = receipt.scratch(1);
   *yes = std::byte{1};
-  receipt->send(source, tags::kReceipt, {yes, 1});
-  channel_.finish_later(std::move(receipt));
+  receipt.send(source, tags::kReceipt, {yes, 1});
 }
 
 }  // namespace lazyshard

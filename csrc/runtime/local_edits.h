@@ -1,6 +1,8 @@
 #pragma once
 
-#include "csrc/transport/channel.h"
+#include "csrc/control/channel.h"
+#include "csrc/runtime/shard.h"
+#include "csrc/store/shard_store.h"
 
 // Note [Edits through local_shard]
 // local_shard hands out a plain alias, and a write through it may go by `.data`, NumPy or a raw
@@ -10,10 +12,10 @@
 
 namespace lazyshard {
 
-// The aliases that this rank has handed out. The Team's lock guards it.
+// The aliases that this rank has handed out. The context's lock guards it.
 class LocalEdits {
  public:
-  LocalEdits(Channel& channel, Ledger& ledger) : channel_(channel), ledger_(ledger) {}
+  LocalEdits(Channel& channel, ShardStore& store);
 
   // `alias` has a storage of its own, over the present data of `shard`.
   void watch(const ShardPtr& shard, const at::Tensor& alias);
@@ -32,8 +34,6 @@ class LocalEdits {
   bool take_news();
   // Tells the peers of any, and waits until they have heard.
   void announce();
-  // Needs no lock. The other side of that.
-  void handle(int source, const Message& announcement);
 
  private:
   struct Alias {
@@ -46,9 +46,10 @@ class LocalEdits {
   };
 
   void look_closely(const Shard* shard);
+  void hear(int source);
 
   Channel& channel_;
-  Ledger& ledger_;
+  ShardStore& store_;
   std::vector<Alias> aliases_;
   bool news_ = false;
   std::atomic<bool> busy_ = false;

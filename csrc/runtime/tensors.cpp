@@ -5,10 +5,11 @@
 #include <bit>
 
 #include "csrc/device/no_dispatch_guard.h"
-#include "csrc/runtime/pins.h"
-#include "csrc/tensor/filling.h"
+#include "csrc/runtime/initialization.h"
+#include "csrc/runtime/origins.h"
+#include "csrc/runtime/pin.h"
+#include "csrc/runtime/runtime.h"
 #include "csrc/tensor/geometry.h"
-#include "csrc/tensor/origins.h"
 #include "csrc/transport/scatter.h"
 
 namespace lazyshard {
@@ -23,79 +24,79 @@ std::string derived_name(const std::string& name) {
 // `dense`. A write.
 at::Tensor keep_own_part(const ShardedStorage& like, const at::Tensor& dense,
                          const ChunkLayout& layout, std::string name) {
-  Team& team = Team::of(like);
+  ShardingContext& context = like.context();
   const NoDispatchGuard hidden;
   const at::Tensor mine =
-      allocate_elements(layout.length(team.rank()), dense.scalar_type(), dense.device(),
+      allocate_elements(layout.length(context.rank()), dense.scalar_type(), dense.device(),
                         like.shard().offloaded && !dense.is_cpu());
-  Operands operands;
+  OperandHashes operands;
   operands.replace();
   mine.copy_(own_part(like, flatten_like(dense, dense), layout, operands));
   auto shard =
       std::make_shared<Shard>(std::move(name), layout, mine, dense.device(), like.shard().counters);
-  return team.create(std::move(shard), dense.sizes(), dense.strides(), "an assignment", operands);
+  return context.create(std::move(shard), dense.sizes(), dense.strides(), "an assignment",
+                        operands);
 }
 
 }  // namespace
 
-// A model from the meta device is initialized under any seeds, or on one rank with placeholders on
-// the others. So until it first runs, what replaces its values is the first rank's, as it would be
-// after DDP's constructor.
-at::Tensor own_part(const ShardedStorage& target, const at::Tensor& flat, const ChunkLayout& layout,
-                    Operands& operands, size_t item) {
-  Team& team = Team::of(target);
-  Shard& shard = target.shard();
-  if (team.mesh().size() > 1 && shard.starting && operands.replaces()) {
-    const auto held = team.lock();
-    const std::string op = "the initialization of " + shard.name;
-    if (team.is_alike(op, fingerprint(flat))) {
-      return part_of(flat, layout, team.rank());
-    }
-    if (team.is_alike(op, static_cast<uint64_t>(shard.has_run)) && !shard.has_run) {
-      shard.overruled = true;
-      const Scattered whole{flat, layout};
-      return scatter_from_first(team.mesh(), {&whole, 1}).front().to(flat.device());
-    }
-  }
-  if (team.mesh().size() > 1) {
-    operands.add(item, flat);
-  }
-  return part_of(flat, layout, team.rank());
-}
-
 at::Tensor plain_copy(const at::Tensor& sharded) {
-  check_filled(sharded);
+  check_initialized(sharded);
   const NoDispatchGuard hidden;
   ShardedStorage& storage = *ShardedStorage::of(sharded);
-  const at::Tensor view = view_onto(Team::of(storage).copy_of(storage.shard()), sharded);
+  const at::Tensor view = view_onto(storage.context().copy_of(storage), sharded);
   return is_whole_view(sharded) ? view : view.clone();
+}
+
+at::Tensor whole_copy(const at::Tensor& tensor) {
+  return ShardedStorage::of(tensor) != nullptr ? plain_copy(tensor) : tensor.detach().clone();
 }
 
 at::Tensor local_elements(const at::Tensor& sharded, bool watched) {
   const ShardedStorage& storage = *ShardedStorage::of(sharded);
-  Team& team = Team::of(storage);
-  const auto held = team.lock();
+  ShardingContext& context = storage.context();
+  const auto held = context.runtime().lock_to_write();
   const NoDispatchGuard hidden;
   const Shard& shard = storage.shard();
   const c10::InferenceMode countable(false);
   at::Tensor local;
   {
     const NoDispatchGuard still_hidden;  // Leaving inference mode brings autograd's keys back.
-    local = shaped_as_chunk(alias(span_of(shard.now.data), shard.dtype, shard.now.data),
-                            shard.layout, team.rank());
+    local = shaped_as_chunk(alias(span_of(shard.data()), shard.dtype, shard.data()), shard.layout,
+                            context.rank());
   }
   if (watched) {
     const NoDispatchGuard still_hidden;
     local.unsafeGetTensorImpl()->set_version_counter(c10::VariableVersion(0));
-    team.local_edits().watch(storage.shared_shard(), local);
+    context.runtime().edits.watch(storage.shared_shard(), local);
   }
   return local;
+}
+
+at::Tensor checked_local_shard(const at::Tensor& tensor) {
+  const ShardedStorage& storage = sharded_storage(tensor, "local_shard");
+  TORCH_CHECK_VALUE(is_whole_view(tensor),
+                    "lazyshard: local_shard takes a whole sharded tensor, not a partial view of ",
+                    storage.meta().name, ".");
+  check_initialized(tensor);
+  return local_elements(tensor, /*watched=*/true);
+}
+
+void verify_all(c10::ArrayRef<at::Tensor> sharded) {
+  std::unordered_map<ShardingContext*, std::vector<ShardedStorage*>> by_context;
+  for (const at::Tensor& tensor : sharded) {
+    ShardedStorage& storage = sharded_storage(tensor, "a save");
+    by_context[&storage.context()].push_back(&storage);
+  }
+  for (const auto& [context, storages] : by_context) {
+    context->verify(storages);
+  }
 }
 
 void begin_overwrite(c10::ArrayRef<at::Tensor> sharded, c10::ArrayRef<double> numbers,
                      c10::ArrayRef<at::Tensor> plain) {
   const NoDispatchGuard hidden;
-  Operands operands;
+  OperandHashes operands;
   for (const double number : numbers) {
     operands.add_to_all(std::bit_cast<uint64_t>(number));
   }
@@ -104,13 +105,13 @@ void begin_overwrite(c10::ArrayRef<at::Tensor> sharded, c10::ArrayRef<double> nu
   }
   for (const at::Tensor& tensor : sharded) {
     ShardedStorage* storage = ShardedStorage::of(tensor);
-    Team& team = Team::of(*storage);
-    TORCH_INTERNAL_ASSERT(team.in_scope());
-    team.begin_overwriting();
-    const bool starting = std::exchange(storage->shard().starting, false);
-    team.write({&storage, 1}, "a load or a compiled step", operands, [] {});
+    ShardingContext& context = storage->context();
+    TORCH_INTERNAL_ASSERT(context.in_scope());
+    context.runtime().fences.begin_overwriting();
+    const bool starting = storage->shard().init.starting.exchange(false);
+    context.write({&storage, 1}, "a load or a compiled step", operands, [] {});
     operands.keep_to_host();
-    storage->shard().starting = starting;
+    storage->shard().init.starting = starting;
     if (!tensor.is_inference()) {
       tensor.unsafeGetTensorImpl()->bump_version();
     }
@@ -122,18 +123,21 @@ std::vector<bool> end_overwrite(c10::ArrayRef<at::Tensor> sharded, std::vector<b
   changed.push_back(!completed);
   const auto apply = c10::make_scope_exit([&] {
     for (size_t index = 0; index < sharded.size(); ++index) {
-      if (Shard& shard = ShardedStorage::of(sharded[index])->shard(); changed[index]) {
-        shard.unfilled = changed.back();
-        shard.starting = false;
-        shard.filled.reset();
+      if (const ShardedStorage& storage = *ShardedStorage::of(sharded[index]); changed[index]) {
+        const std::lock_guard held(Runtime::of(storage).lock);
+        InitState& init = storage.shard().init;
+        init.uninitialized = changed.back();
+        init.starting = false;
+        init.written.reset();
       }
     }
   });
-  std::vector<Team*> teams;
+  std::vector<ShardingContext*> contexts;
   for (const at::Tensor& tensor : sharded) {
-    Team* team = &Team::of(*ShardedStorage::of(tensor));
-    if (std::ranges::find(teams, team) == teams.end()) {
-      changed = teams.emplace_back(team)->fence("the end of a load", Phase::kScope, changed);
+    ShardingContext* context = &ShardedStorage::of(tensor)->context();
+    if (std::ranges::find(contexts, context) == contexts.end()) {
+      changed = contexts.emplace_back(context)->runtime().fences.fence("the end of a load",
+                                                                       Phase::kScope, changed);
     }
   }
   return {changed.begin(), changed.end()};
@@ -142,34 +146,34 @@ std::vector<bool> end_overwrite(c10::ArrayRef<at::Tensor> sharded, std::vector<b
 void write_from_first(const at::Tensor& sharded, const at::Tensor& plain) {
   constexpr std::string_view kOp = "a write of the first rank's values";
   ShardedStorage* storage = ShardedStorage::of(sharded);
-  Team& team = Team::of(*storage);
-  const auto held = team.lock();
+  ShardingContext& context = storage->context();
+  const auto held = context.runtime().lock_to_write();
   const NoDispatchGuard hidden;
   const Shard& shard = storage->shard();
-  const Scattered whole{team.mesh().is_first() ? flatten_like(plain, sharded) : sharded,
+  const Scattered whole{context.runtime().mesh.is_first() ? flatten_like(plain, sharded) : sharded,
                         shard.layout};
-  const at::Tensor mine = scatter_from_first(team.mesh(), {&whole, 1}).front();
-  team.write({&storage, 1}, kOp, Operands(), [&] { shard.now.data.copy_(mine); });
+  const at::Tensor mine = scatter_from_first(context.runtime().mesh, {&whole, 1}).front();
+  context.write({&storage, 1}, kOp, OperandHashes(), [&] { shard.data().copy_(mine); });
 }
 
 at::Tensor from_local(const at::Tensor& local, const at::Tensor& like, std::string_view op,
-                      const Operands& operands, size_t item) {
+                      const OperandHashes& operands, size_t item) {
   const ShardedStorage& storage = *ShardedStorage::of(like);
   const Shard& source = storage.shard();
   auto shard = std::make_shared<Shard>(derived_name(source.name), source.layout, local,
                                        source.device, source.counters);
-  return Team::of(storage).create(std::move(shard), like.sizes(), like.strides(), op, operands,
+  return storage.context().create(std::move(shard), like.sizes(), like.strides(), op, operands,
                                   item);
 }
 
 void assign_data(const at::Tensor& tensor, const at::Tensor& value) {
-  const ShardedStorage& storage = *ShardedStorage::of(tensor);
+  const ShardedStorage& storage = sharded_storage(tensor, "assigning to .data");
   const std::string& name = storage.shard().name;
   TORCH_CHECK(!tensor.requires_grad() || value.is_floating_point() || value.is_complex(),
               "lazyshard: ", name,
               " requires a gradient, so its data must be floating point or complex.");
   const ShardedStorage* theirs = ShardedStorage::of(value);
-  if (is_whole_view(value) && &theirs->owner() == &storage.owner()) {
+  if (is_whole_view(value) && &theirs->context() == &storage.context()) {
     rebind(tensor, value);
     return;
   }
@@ -180,22 +184,22 @@ void assign_data(const at::Tensor& tensor, const at::Tensor& value) {
   const NoDispatchGuard hidden;
   const at::Tensor dense = as_dense(theirs != nullptr ? plain_copy(value) : value);
   const ChunkLayout::Split* split = storage.shard().layout.split();
-  const int ranks = Team::of(storage).size();
+  const int ranks = storage.context().size();
   const ChunkLayout layout = split != nullptr && std::ssize(split->sizes) == dense.dim()
                                  ? ChunkLayout(dense.sizes(), dense.strides(), split->spec, ranks)
                                  : ChunkLayout(dense.numel(), ranks);
-  const auto team = Team::of(storage).shared_from_this();
+  const auto context = storage.context().shared_from_this();
   const int64_t replaced = storage.shard().chunk_bytes();
   const at::Tensor sharded = keep_own_part(storage, dense, layout, name);
-  Shard& shard = ShardedStorage::of(sharded)->shard();
-  shard.starting = storage.shard().starting;
-  shard.has_run = storage.shard().has_run;
-  shard.overruled = storage.shard().overruled;
+  InitState& init = ShardedStorage::of(sharded)->shard().init;
+  init.starting = storage.shard().init.starting.load();
+  init.has_run = storage.shard().init.has_run.load();
+  init.overruled = storage.shard().init.overruled.load();
   if (dense.is_same(value)) {
     note_origin(*ShardedStorage::of(sharded), value);
   }
   rebind(tensor, sharded);
-  team->retire(replaced);
+  context->runtime().fences.retire(replaced);
 }
 
 void unshard_gradient(const at::Tensor& tensor) {

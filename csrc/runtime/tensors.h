@@ -1,6 +1,6 @@
 #pragma once
 
-#include "csrc/runtime/team.h"
+#include "csrc/runtime/context.h"
 
 // Single tensors into and out of their sharded form.
 
@@ -9,9 +9,18 @@ namespace lazyshard {
 // A plain tensor with the value of a sharded one. A read.
 at::Tensor plain_copy(const at::Tensor& sharded);
 
+// The same for any tensor, outside autograd.
+at::Tensor whole_copy(const at::Tensor& tensor);
+
 // An alias of this rank's elements, in the shape of its chunk if it has a spec. It may be `watched`
 // for edits; otherwise only an overwrite may change it.
 at::Tensor local_elements(const at::Tensor& sharded, bool watched);
+
+// The same, watched, for a user. It refuses a partial view.
+at::Tensor checked_local_shard(const at::Tensor& tensor);
+
+// Throws unless the owners of each tensor have made the same writes to it.
+void verify_all(c10::ArrayRef<at::Tensor> sharded);
 
 // Writes that leave the values to the caller, who fills local_elements before the scope ends.
 // `numbers` and `plain` are its operands.
@@ -22,16 +31,12 @@ void begin_overwrite(c10::ArrayRef<at::Tensor> sharded, c10::ArrayRef<double> nu
 std::vector<bool> end_overwrite(c10::ArrayRef<at::Tensor> sharded, std::vector<bool> changed,
                                 bool completed);
 
-// This rank's part of `flat`, a whole tensor in memory order that it is about to write to `target`.
-at::Tensor own_part(const ShardedStorage& target, const at::Tensor& flat, const ChunkLayout& layout,
-                    Operands& operands, size_t item = 0);
-
 // Collective. Writes the first rank's `plain` to the whole view `sharded`.
 void write_from_first(const at::Tensor& sharded, const at::Tensor& plain);
 
 // A sharded tensor laid out as `like`, from this rank's elements. A write.
 at::Tensor from_local(const at::Tensor& local, const at::Tensor& like, std::string_view op,
-                      const Operands& operands, size_t item);
+                      const OperandHashes& operands, size_t item);
 
 // `tensor.data = value` for a sharded tensor, which stays sharded. Its old aliases keep the old
 // value.

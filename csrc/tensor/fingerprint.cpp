@@ -7,7 +7,7 @@
 #include <cstring>
 
 #include "csrc/tensor/geometry.h"
-#include "csrc/tensor/hash.h"
+#include "csrc/util/hash.h"
 
 namespace lazyshard {
 namespace {
@@ -71,12 +71,12 @@ uint64_t fingerprint(const at::Tensor& dense) {
   return mix(hash_bytes(span_of(host)), static_cast<uint64_t>(dense.scalar_type()));
 }
 
-void Operands::add(size_t item, uint64_t value) {
+void OperandHashes::add(size_t item, uint64_t value) {
   uint64_t& hash = item == kAll ? shared_ : hashes_[item];
   hash = mix(hash, value);
 }
 
-void Operands::add(size_t item, const at::Tensor& plain) {
+void OperandHashes::add(size_t item, const at::Tensor& plain) {
   const at::Tensor dense = as_dense(plain);
   if (dense.is_cpu()) {
     add(item, fingerprint(dense));
@@ -87,9 +87,11 @@ void Operands::add(size_t item, const at::Tensor& plain) {
   }
 }
 
-uint64_t Operands::hash(size_t item) const { return mix(shared_, hashes_[item % hashes_.size()]); }
+uint64_t OperandHashes::hash(size_t item) const {
+  return mix(shared_, hashes_[item % hashes_.size()]);
+}
 
-at::Tensor Operands::on_device() const {
+at::Tensor OperandHashes::on_device() const {
   if (on_device_.empty()) {
     return {};
   }

@@ -8,7 +8,7 @@
 // Each rank writes its own part of a sharded tensor. If the ranks' operands differ, the parts make
 // a tensor that no rank would hold under DDP. So a write hashes what it takes from this rank alone:
 // numbers, plain tensors, and which sharded tensors it reads. The hash goes into the target's
-// history, which every request and every meeting compares anyway. It costs no message, and the
+// history, which every request and every fence compares anyway. It costs no message, and the
 // mixture can never be read.
 //
 // A tensor on a device is hashed there, and the result is copied to the host in the background.
@@ -21,9 +21,9 @@ namespace lazyshard {
 uint64_t fingerprint(const at::Tensor& dense);
 
 // What one write takes from this rank alone, for each of its items.
-class Operands {
+class OperandHashes {
  public:
-  explicit Operands(size_t items = 1) : hashes_(items) {}
+  explicit OperandHashes(size_t items = 1) : hashes_(items) {}
 
   void add(size_t item, uint64_t value);
   void add(size_t item, const at::Tensor& plain);

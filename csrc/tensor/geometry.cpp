@@ -2,14 +2,9 @@
 
 #include <ATen/ops/empty_strided.h>
 
-namespace lazyshard {
+#include "csrc/compat/storage.h"
 
-bool is_whole_view(const at::Tensor& tensor) {
-  const ShardedStorage* storage = ShardedStorage::of(tensor);
-  return storage != nullptr && tensor.scalar_type() == storage->shard().dtype &&
-         tensor.numel() == storage->shard().layout.numel() && tensor.storage_offset() == 0 &&
-         tensor.is_non_overlapping_and_dense() && !tensor.is_conj() && !tensor.is_neg();
-}
+namespace lazyshard {
 
 bool same_geometry(const at::Tensor& a, const at::Tensor& b) {
   if (a.sizes() != b.sizes()) {
@@ -23,14 +18,9 @@ bool same_geometry(const at::Tensor& a, const at::Tensor& b) {
   return true;
 }
 
-bool lines_up(const at::Tensor& tensor, const at::Tensor& sharded) {
-  return is_whole_view(tensor) && same_geometry(tensor, sharded) &&
-         ShardedStorage::of(tensor)->is_split_like(*ShardedStorage::of(sharded));
-}
-
 at::Tensor as_dense(const at::Tensor& plain) {
   const bool ready = plain.is_non_overlapping_and_dense() && !plain.is_conj() && !plain.is_neg() &&
-                     !plain._is_zerotensor();
+                     !compat::is_zero_tensor(plain);
   return ready ? plain : plain.clone();
 }
 
@@ -96,8 +86,7 @@ at::Tensor view_onto(const at::Tensor& whole, const at::Tensor& sharded) {
       sharded.dtype());
   view.unsafeGetTensorImpl()->set_sizes_and_strides(sharded.sizes(), sharded.strides(),
                                                     sharded.storage_offset());
-  view._set_conj(sharded.is_conj());
-  view._set_neg(sharded.is_neg());
+  compat::copy_lazy_signs(view, sharded);
   return view;
 }
 

@@ -2,13 +2,10 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "csrc/tensor/sharded_storage.h"
+#include "csrc/device/memory.h"
+#include "csrc/tensor/chunk_layout.h"
 
 namespace lazyshard {
-
-// True if `tensor` is sharded and shows every element of its storage exactly once, unchanged.
-// Only then does an elementwise op on it equal that op on the shards.
-bool is_whole_view(const at::Tensor& tensor);
 
 // False for what is sparse, nested or quantized, or of a subclass that has its own dispatch. The
 // engine cannot read those by their memory.
@@ -19,9 +16,6 @@ inline bool is_ordinary(const at::Tensor& tensor) {
 
 // True if equal indices mean equal places in memory order.
 bool same_geometry(const at::Tensor& a, const at::Tensor& b);
-
-// True if `tensor` is a whole view of which each rank has the same elements as of `sharded`.
-bool lines_up(const at::Tensor& tensor, const at::Tensor& sharded);
 
 // Tensor::is_alias_of looks at the data pointers, which a sharded storage refuses.
 inline bool same_storage(const at::Tensor& a, const at::Tensor& b) {

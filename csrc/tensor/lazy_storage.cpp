@@ -1,7 +1,6 @@
 #include "csrc/tensor/lazy_storage.h"
 
-#include <torch/csrc/autograd/variable.h>
-
+#include "csrc/compat/autograd.h"
 #include "csrc/compat/storage.h"
 
 namespace lazyshard {
@@ -18,15 +17,14 @@ LazyStorage::LazyStorage(int64_t bytes, c10::Device device, const std::string& n
 void LazyStorage::attach(std::byte* whole) {
   if (std::exchange(locked_, false)) {
     // The message moves out and back, so that pinning allocates nothing.
-    locked_message_ = std::move(get_extra_meta().custom_data_ptr_error_msg_).value_or("");
-    compat::allow_data_ptr_access(*this);
+    locked_message_ = compat::unlock_data_ptr(*this, get_extra_meta());
   }
   set_data_ptr_noswap(c10::DataPtr(whole, device()));
 }
 
 void LazyStorage::detach() {
   locked_ = true;
-  release_data_and_set_meta_custom_data_ptr_error_msg_(std::move(locked_message_));
+  compat::lock_data_ptr(*this, std::move(locked_message_));
   set_data_ptr_noswap(c10::DataPtr(nullptr, device()));
 }
 
@@ -42,14 +40,13 @@ at::Tensor make_lazy_tensor(c10::Storage storage, c10::ScalarType dtype, c10::In
 
 void rebind(const at::Tensor& tensor, const at::Tensor& source) {
   // What Tensor::set_data does, less its demand for equal key sets on some devices.
-  auto* meta = torch::autograd::impl::get_autograd_meta(tensor);
-  if (meta != nullptr && !tensor.options().type_equal(source.options())) {
-    meta->grad_accumulator_.reset();
+  if (!tensor.options().type_equal(source.options())) {
+    compat::forget_grad_accumulator(tensor);
   }
-  lend(tensor, source);
+  swap_data(tensor, source);
 }
 
-void lend(const at::Tensor& tensor, const at::Tensor& source) {
+void swap_data(const at::Tensor& tensor, const at::Tensor& source) {
   tensor.unsafeGetTensorImpl()->shallow_copy_from(source.getIntrusivePtr());
 }
 

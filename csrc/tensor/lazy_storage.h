@@ -3,11 +3,7 @@
 #include <ATen/core/Tensor.h>
 #include <c10/core/StorageImpl.h>
 
-#include <thread>
 #include <typeinfo>
-
-#include "csrc/device/streams.h"
-#include "csrc/tensor/shard.h"
 
 namespace lazyshard {
 
@@ -23,17 +19,6 @@ class LazyStorage : public c10::StorageImpl {
   void detach();
   // True once it has data of its own, for good.
   bool is_plain() const { return values_.defined(); }
-
-  // What holds the attached data in place. The runtime keeps this, under its own lock.
-  struct Pinned {
-    int count = 0;
-    Unit* unit = nullptr;  // In the window,
-    at::Tensor copy;       // or in a buffer of its own. With neither, in shared memory.
-    int64_t edition = 0;
-    std::thread::id holder;  // The thread that may have raw pointers into `copy`.
-    StreamUses streams;
-  };
-  Pinned pinned;
 
  protected:
   LazyStorage(int64_t bytes, c10::Device device, const std::string& name);
@@ -61,7 +46,7 @@ void rebind(const at::Tensor& tensor, const at::Tensor& source);
 
 // The same for a while: a backward that is pending will still find `tensor` once it is itself
 // again.
-void lend(const at::Tensor& tensor, const at::Tensor& source);
+void swap_data(const at::Tensor& tensor, const at::Tensor& source);
 
 // Gives the key to a tensor that came to share a lazy storage without it.
 void restore_key(const at::Tensor& tensor);

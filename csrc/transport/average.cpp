@@ -3,7 +3,7 @@
 #include <ATen/Dispatch.h>
 #include <ATen/OpMathType.h>
 
-#include "csrc/transport/exchange.h"
+#include "csrc/control/exchange.h"
 
 namespace lazyshard {
 namespace {
@@ -46,26 +46,26 @@ void average_elements(T* out, int64_t count, std::span<const std::byte* const> s
 
 }  // namespace
 
-void average_into(const Piece& piece, int rank, std::span<const std::byte* const> sources) {
-  if (!piece.out.defined()) {
+void average_into(const GradSlice& slice, int rank, std::span<const std::byte* const> sources) {
+  if (!slice.out.defined()) {
     return;
   }
-  const c10::ScalarType sent = c10::toRealValueType(piece.sent_as);
-  const c10::ScalarType kept = c10::toRealValueType(piece.out.scalar_type());
-  std::byte* out = span_of(piece.out).data + piece.begin * piece.out.element_size();
+  const c10::ScalarType sent = c10::toRealValueType(slice.sent_as);
+  const c10::ScalarType kept = c10::toRealValueType(slice.out.scalar_type());
+  std::byte* out = span_of(slice.out).data + slice.begin * slice.out.element_size();
   AT_DISPATCH_FLOATING_TYPES_AND2(at::kHalf, at::kBFloat16, sent, "averaging gradients", [&] {
     using Sent = scalar_t;
     AT_DISPATCH_FLOATING_TYPES_AND2(at::kHalf, at::kBFloat16, kept, "averaging gradients", [&] {
-      average_elements<Sent>(reinterpret_cast<scalar_t*>(out), piece.bytes_on(rank) / size_of(sent),
-                             sources, piece.accumulate);
+      average_elements<Sent>(reinterpret_cast<scalar_t*>(out), slice.bytes_on(rank) / size_of(sent),
+                             sources, slice.accumulate);
     });
   });
 }
 
-std::vector<int64_t> piece_offsets(std::span<const Piece> pieces, int rank) {
+std::vector<int64_t> slice_offsets(std::span<const GradSlice> slices, int rank) {
   std::vector<int64_t> sizes;
-  for (const Piece& piece : pieces) {
-    sizes.push_back(piece.bytes_on(rank));
+  for (const GradSlice& slice : slices) {
+    sizes.push_back(slice.bytes_on(rank));
   }
   return packed_offsets(sizes);
 }

@@ -2,8 +2,7 @@
 
 #include <c10/util/accumulate.h>
 
-#include "csrc/transport/ticker.h"
-#include "csrc/transport/work_transfer.h"
+#include "csrc/control/work_transfer.h"
 
 namespace lazyshard {
 
@@ -24,7 +23,7 @@ TransferPtr ReplicaAverager::average(std::vector<at::Tensor> ranges, c10::Scalar
   std::vector<at::Tensor> operands{sums.view(c10::toRealValueType(sent_as))};
   c10d::AllreduceOptions options;
   if (device_.is_cpu()) {
-    options.timeout = Ticker::kForever;
+    options.timeout = kNoTimeout;
   }
   transfer->add(backend_->allreduce(operands, options));
   transfer->then([this, ranges = std::move(ranges), parts = std::move(parts)] {

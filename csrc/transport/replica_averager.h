@@ -1,8 +1,8 @@
 #pragma once
 
+#include "csrc/control/groups.h"
+#include "csrc/control/transfer.h"
 #include "csrc/device/memory.h"
-#include "csrc/transport/gloo_backend.h"
-#include "csrc/transport/transfer.h"
 
 namespace lazyshard {
 

@@ -2,9 +2,9 @@
 
 #include <ATen/ops/empty.h>
 
+#include "csrc/control/agreement.h"
+#include "csrc/control/exchange.h"
 #include "csrc/tensor/geometry.h"
-#include "csrc/transport/agreement.h"
-#include "csrc/transport/exchange.h"
 
 namespace lazyshard {
 namespace {
@@ -47,11 +47,11 @@ std::vector<at::Tensor> scatter_from_first(Mesh& mesh, std::span<const Scattered
     }
     return parts;
   };
-  std::vector<at::Tensor> mine = parts_for(mesh.within().rank());
-  if (mesh.across().rank() == 0) {
-    hand_out(mesh.within(), mine, parts_for);
+  std::vector<at::Tensor> mine = parts_for(mesh.shard_dim().rank());
+  if (mesh.replicate_dim().rank() == 0) {
+    hand_out(mesh.shard_dim(), mine, parts_for);
   }
-  hand_out(mesh.across(), mine, [&](int /*peer*/) { return mine; });
+  hand_out(mesh.replicate_dim(), mine, [&](int /*peer*/) { return mine; });
   return mine;
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "csrc/transport/mesh.h"
+#include "csrc/control/mesh.h"
 
 // Giving every rank the first rank's values.
 

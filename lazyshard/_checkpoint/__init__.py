@@ -5,13 +5,13 @@ import os
 import torch
 from torch import nn
 
-from lazyshard import _options
+from lazyshard._module import options
 
 
 def _check(function: str, path: object, module: object, optimizer: object) -> None:
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"lazyshard: {function} takes the path first, not a {type(path).__name__}.")
-    _options.check_module(function, module)
+    options.check_module(function, module)
     if optimizer is not None and not hasattr(optimizer, "param_groups"):
         raise TypeError(
             f"lazyshard: {function} takes one optimizer, not {type(optimizer).__name__}."

@@ -8,8 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from lazyshard import _groups, _native
-from lazyshard._tensor import is_sharded
+from lazyshard import _native
+from lazyshard._core import groups
+from lazyshard._core.tensor import is_sharded
 
 _KINDS = FileNotFoundError, OSError, ValueError, RuntimeError
 
@@ -34,12 +35,12 @@ def check_same_values(
 
     Equal `source` texts prove that. Otherwise each rank reads the tensors whole, to compare them.
     """
-    first_text = lambda text: _native.call("_first_text", sharded[0], "a load", text)
+    first_text = lambda text: _native.first_text(sharded[0], "a load", text)
     if not first_text("differs" if first_text(source) != source else ""):
         return
-    prints, rank = [], _groups.job_rank()
+    prints, rank = [], groups.global_rank()
     try:
-        prints = [str(_native.call("_fingerprint", whole)) for whole in read_wholes()]
+        prints = [str(_native.fingerprint(whole)) for whole in read_wholes()]
         problem = ""
     except BaseException as error:
         if not isinstance(cause := root_cause(error), Exception):
@@ -50,7 +51,7 @@ def check_same_values(
         if first != own and not problem:
             problem = (
                 f"ranks {leader} and {rank} are loading different checkpoints, which differ in "
-                f"{_native.call('_name_of', tensor)}. Broadcast the path from one rank"
+                f"{_native.name_of(tensor)}. Broadcast the path from one rank"
             )
     if problem := first_text(problem.encode(errors="backslashreplace").decode()):
         raise ValueError(f"lazyshard: {problem}. Nothing has been changed.")
@@ -66,20 +67,21 @@ class Ranks:
         if self._anchor is None:
             self.is_first = self.in_first_row = not self._whole_job or dist.get_rank() == 0
         else:
-            self.is_first = _native.call("_is_first_rank", self._anchor)
-            first = self.first_text(str(_groups.job_rank()) if self.is_first else "")
-            self.in_first_row = int(first) in _native.call("_row_of", self._anchor)
+            self.is_first = _native.is_first_rank(self._anchor)
+            first = self.first_text(str(groups.global_rank()) if self.is_first else "")
+            self.in_first_row = int(first) in _native.row_of(self._anchor)
 
     def row(self) -> list[int]:
         """The ranks that split each tensor with this one."""
-        alone = self._anchor is None
-        return [_groups.job_rank()] if alone else list(_native.call("_row_of", self._anchor))
+        if self._anchor is None:
+            return [groups.global_rank()]
+        return list(_native.row_of(self._anchor))
 
     def first_text(self, text: str) -> str:
         """Collective. The text of the lowest rank that has one."""
         if self._anchor is not None:
             escaped = text.encode(errors="backslashreplace").decode()
-            return str(_native.call("_first_text", self._anchor, self._function, escaped))
+            return str(_native.first_text(self._anchor, self._function, escaped))
         texts = [text] * (dist.get_world_size() if self._whole_job else 1)
         if self._whole_job:
             dist.all_gather_object(texts, text)
@@ -100,7 +102,7 @@ class Ranks:
             kind = next((i for i, kind in enumerate(_KINDS) if isinstance(cause, kind)), -1)
             reason = str(cause).removeprefix("lazyshard: ").rstrip(".")
             reason = reason if len(reason) < 800 else f"{reason[:500]} ... {reason[-200:]}"
-            text = f"{kind} {self._function} failed on rank {_groups.job_rank()}: {reason}."
+            text = f"{kind} {self._function} failed on rank {groups.global_rank()}: {reason}."
         if text := self.first_text(text):
             kind_text, _, message = text.partition(" ")
             raise _KINDS[int(kind_text)](f"lazyshard: {message} {outcome}".rstrip()) from cause

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from lazyshard import _native, _torch_internals
-from lazyshard._scopes import overwriting
-from lazyshard._tensor import is_sharded
+from lazyshard import _compat, _native
+from lazyshard._core.scopes import overwriting
+from lazyshard._core.tensor import is_sharded
 
 _being_loaded: dict[int, bool] = {}  # By storage: whether this rank has begun to write to it.
 
@@ -52,7 +52,9 @@ def cut(shape: Sequence[int], begin: int, end: int) -> Iterator[tuple[list[int],
 
 def has_boxes(tensor: object) -> bool:
     """False for a plain tensor, and for a view that shows a sharded one in part or reshaped."""
-    return is_sharded(tensor) and bool(_native.call("_local_place", tensor))
+    if not isinstance(tensor, torch.Tensor):
+        return False
+    return is_sharded(tensor) and bool(_native.local_place(tensor))
 
 
 def boxes_of(tensor: torch.Tensor) -> list[Box]:
@@ -60,11 +62,11 @@ def boxes_of(tensor: torch.Tensor) -> list[Box]:
     origin = (0,) * tensor.dim()
     if not has_boxes(tensor):
         return [Box(origin, tensor.detach())]
-    dim, begin = _native.call("_local_place", tensor)
-    owner = _torch_internals.storage_id(tensor)
+    dim, begin = _native.local_place(tensor)
+    owner = _compat.storage_id(tensor)
     if owner not in _being_loaded:
-        _native.call("_check_filled", tensor)
-    local = _native.call("_local_elements", tensor)
+        _native.check_initialized(tensor)
+    local = _native.local_elements(tensor)
     if tensor.numel() == 0:
         return [Box(origin, local.new_empty(tensor.shape))]
     if dim >= 0:
@@ -85,12 +87,12 @@ def loading(sharded: list[torch.Tensor]) -> Iterator[list[bool]]:
     """Collective. The body fills boxes of `sharded`. Afterwards the list says which tensors any
     rank wrote to. If the body raised on any rank, those cannot be read until they are filled again.
     """
-    owners = [_torch_internals.storage_id(tensor) for tensor in sharded]
+    owners = [_compat.storage_id(tensor) for tensor in sharded]
     changed: list[bool] = []
 
     def end(completed: bool) -> bool:
         own = [_being_loaded[owner] for owner in owners]
-        *changed[:], failed = _native.call("_end_overwrite", sharded, own, completed)
+        *changed[:], failed = _native.end_overwrite(sharded, own, completed)
         return bool(failed)
 
     with overwriting(sharded):

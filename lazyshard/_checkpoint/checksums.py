@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from lazyshard import _torch_internals
+from lazyshard import _compat
 from lazyshard._checkpoint.stored import damaged, read_json
 
 INDEX = ".metadata"
@@ -32,7 +32,7 @@ def _name_of(piece: Any) -> str:
 
 
 def _crc_of_piece(folder: Path, metadata: Any, piece: Any) -> tuple[Path, int]:
-    name, offset, length = _torch_internals.stored_place(metadata, piece)
+    name, offset, length = _compat.stored_place(metadata, piece)
     return folder / name, crc_of(folder / name, offset, length)
 
 
@@ -51,7 +51,7 @@ class Checksums:
         self._folder, self._metadata = folder, metadata
         self._sums: dict[str, Any] | None = None
         # The data files name their save, so a file that another save has left is passed over.
-        _, first, _ = next(_torch_internals.stored_extents(metadata), ("", "", 0))
+        _, first, _ = next(_compat.stored_extents(metadata), ("", "", 0))
         token = re.fullmatch(r"__\d+_\d+\.(\w+)\.distcp", first)
         if token and (path := folder / file_name(token[1])).exists():
             self._path, self._sums = path, read_json(path, most_bytes=1 << 30)

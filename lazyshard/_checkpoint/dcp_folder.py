@@ -12,7 +12,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.metadata import TensorProperties
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from lazyshard import _torch_internals
+from lazyshard import _compat
 from lazyshard._checkpoint.boxes import boxes_of
 from lazyshard._checkpoint.checksums import INDEX, Checksums, crc_of
 from lazyshard._checkpoint.protocol import as_parts, chunk_list
@@ -43,7 +43,7 @@ def read_metadata(folder: Path) -> Any:
 def check_complete(folder: Path, metadata: Any) -> None:
     """Raises unless a DCP checkpoint has every byte and every element that it lists."""
     sizes: dict[str, int] = {}
-    for key, name, end in _torch_internals.stored_extents(metadata):
+    for key, name, end in _compat.stored_extents(metadata):
         if name not in sizes:
             if not (folder / name).is_file():
                 raise FileNotFoundError(f"{folder / name} is missing. It holds part of '{key}'")
@@ -73,7 +73,7 @@ class DcpFolder:
         check_size(folder / INDEX, most_bytes=1 << 30)
         try:
             self.metadata = read_metadata(folder)
-            list(_torch_internals.stored_extents(self.metadata))
+            list(_compat.stored_extents(self.metadata))
         except OSError:
             raise
         except Exception as error:  # A damaged pickle can raise anything.

@@ -9,14 +9,15 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from lazyshard import _names, _native, _torch_internals
+from lazyshard import _compat, _native
 from lazyshard._checkpoint import sources
 from lazyshard._checkpoint.agreement import Ranks, check_same_values
 from lazyshard._checkpoint.boxes import has_boxes, loading
 from lazyshard._checkpoint.optimizers import OptimizerLoad
 from lazyshard._checkpoint.stored import Stored, allocate_whole, by_source, read_whole
-from lazyshard._scopes import scope_over
-from lazyshard._tensor import is_sharded
+from lazyshard._core.names import canonical
+from lazyshard._core.scopes import scope_over
+from lazyshard._core.tensor import is_sharded
 
 _UNCHANGED = "Nothing has been changed."
 _OLD_NORM_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
@@ -32,7 +33,7 @@ def _state_dicts(node: Any) -> Iterator[dict[str, Any]]:
 
 def _spellings(saved: dict[str, Any], module: nn.Module) -> Iterator[dict[str, Any]]:
     """`saved` under the names that the model might have for its keys."""
-    bare = {name: saved[key] for key, name in _names.canonical(saved).items()}
+    bare = {name: saved[key] for key, name in canonical(saved).items()}
     yield bare
     # Hugging Face, with or without a head.
     if prefix := getattr(module, "base_model_prefix", None):
@@ -50,11 +51,11 @@ def _is_harmless(key: str, module: nn.Module) -> bool:
     """Hugging Face checkpoints hold buffers that their models no longer save."""
     if not hasattr(module, "base_model_prefix"):
         return False
-    if any(re.search(p, key) for p in _torch_internals.keys_to_ignore_on_load(module)):
+    if any(re.search(p, key) for p in _compat.keys_to_ignore_on_load(module)):
         return True
     owner, _, name = key.rpartition(".")
     try:
-        return name not in _torch_internals.own_parameters(module.get_submodule(owner))
+        return name not in _compat.own_parameters(module.get_submodule(owner))
     except AttributeError:
         return False
 
@@ -68,14 +69,14 @@ def _identity(value: Any) -> Any:
     """Equal for tied entries."""
     if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
         return object()
-    return _torch_internals.view_id(value)
+    return _compat.view_id(value)
 
 
 def _match(
     tree: dict[Any, Any], module: nn.Module, entries: dict[str, Any], path: Path
 ) -> dict[str, Any]:
     """What the checkpoint has for each entry of the model's state dict. Tied ones get it once."""
-    bare = _names.canonical(entries)
+    bare = canonical(entries)
     wanted = set(bare.values())
     options = [named for saved in _state_dicts(tree) for named in _spellings(saved, module)]
     saved = max(options, key=lambda named: len(wanted & named.keys()), default={})
@@ -125,7 +126,7 @@ def _read(targets: list[tuple[Stored, torch.Tensor]], ranks: Ranks) -> None:
                 for source, pairs in by_source(in_parts).items():
                     source.fill(pairs)
     except (OSError, ValueError, RuntimeError) as error:
-        if names := [_native.call("_name_of", t) for t, flag in zip(sharded, changed) if flag]:
+        if names := [_native.name_of(t) for t, flag in zip(sharded, changed) if flag]:
             outcome = (
                 f"It had begun to overwrite {', '.join(names)}. Those cannot be read until they "
                 "are loaded again, and the rest is as it was."

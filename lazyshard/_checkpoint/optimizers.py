@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from lazyshard import _names
 from lazyshard._checkpoint.stored import Add, Stored, allocate_whole
-from lazyshard._parameter_groups import parameters_of
-from lazyshard._tensor import is_sharded
+from lazyshard._core.names import canonical, unwrapped
+from lazyshard._core.parameter_groups import parameters_of
+from lazyshard._core.tensor import is_sharded
 
 _NOT_SETTINGS = {"params", "param_names"}
 
@@ -18,7 +18,7 @@ def _names_of(module: nn.Module, optimizer: torch.optim.Optimizer) -> list[list[
     """Every name of each of the optimizer's parameters, in its order. Tied ones have several."""
     parameters = dict(module.named_parameters(remove_duplicate=False))
     aliases: dict[int, list[str]] = {}
-    keys = _names.canonical([*parameters, *module.state_dict()])
+    keys = canonical([*parameters, *module.state_dict()])
     for name, parameter in parameters.items():
         aliases.setdefault(id(parameter), []).append(keys[name])
     for index, group in enumerate(optimizer.param_groups):
@@ -89,8 +89,8 @@ class OptimizerLoad:
             return {key: place for place, key in enumerate(keys)}
         places = {name: place for place, names in enumerate(self._names) for name in names}
         found = {}
-        for key, bare in _names.canonical(keys).items():
-            place = places.get(_names.unwrapped(key), places.get(bare))
+        for key, bare in canonical(keys).items():
+            place = places.get(unwrapped(key), places.get(bare))
             if place is None:
                 raise ValueError(
                     f"the checkpoint's optimizer has '{bare}', and this one does not. Make it as "

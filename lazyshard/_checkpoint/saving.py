@@ -22,13 +22,15 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
 
-from lazyshard import _groups, _names, _native, _registry, _torch_internals
+from lazyshard import _compat, _native
 from lazyshard._checkpoint import checksums, dcp_folder
 from lazyshard._checkpoint.agreement import Ranks
 from lazyshard._checkpoint.boxes import boxes_of, has_boxes
 from lazyshard._checkpoint.optimizers import state_by_name
 from lazyshard._checkpoint.protocol import as_parts
 from lazyshard._checkpoint.stored import reason_of
+from lazyshard._core import groups, names
+from lazyshard._module import registry
 
 _STAGING = ".lazyshard-staging-"
 _SUMS = "checksums.json"
@@ -55,7 +57,7 @@ def _as_saved(value: Any, row: list[int]) -> Any:
         return {key: _as_saved(item, row) for key, item in value.items()}
     if isinstance(value, list):
         return [_as_saved(item, row) for item in value]
-    if has_boxes(value) and _native.call("_row_of", value) == row:
+    if has_boxes(value) and _native.row_of(value) == row:
         return as_parts(value.shape, value.dtype, boxes_of(value))
     if isinstance(value, torch.Tensor) and hasattr(value, "device_mesh"):
         raise ValueError("the state holds a DTensor. Save it with torch.distributed.checkpoint")
@@ -64,9 +66,9 @@ def _as_saved(value: Any, row: list[int]) -> Any:
 
 def _state_of(module: nn.Module, optimizer: torch.optim.Optimizer | None) -> dict[str, Any]:
     entries = module.state_dict()
-    if sharding := _registry.sharding_of(module):
+    if sharding := registry.sharding_of(module):
         sharding.policy.blanks.check_among(entries.values())
-    state = {"model": {bare: entries[name] for name, bare in _names.canonical(entries).items()}}
+    state = {"model": {bare: entries[name] for name, bare in names.canonical(entries).items()}}
     if optimizer is not None:
         state["optimizer"] = state_by_name(module, optimizer)
     return state
@@ -107,7 +109,7 @@ def _move_in(part: Path, folder: Path, token: str) -> Any:
     rename = lambda name: f"__{part.name}_{Path(name).stem.rpartition('_')[2]}.{token}.distcp"
     for file in part.glob("*.distcp"):
         file.rename(folder / rename(file.name))
-    _torch_internals.rename_stored_files(metadata, rename)
+    _compat.rename_stored_files(metadata, rename)
     return metadata
 
 
@@ -157,10 +159,10 @@ def save(path: str, module: nn.Module, optimizer: torch.optim.Optimizer | None) 
                 folder.mkdir(parents=True, exist_ok=True)
                 for abandoned in folder.glob(f"{_STAGING}*"):
                     shutil.rmtree(abandoned, ignore_errors=True)
-        with ranks.together(_UNCHANGED), warnings.catch_warnings(), _torch_internals.Unobserved():
+        with ranks.together(_UNCHANGED), warnings.catch_warnings(), _compat.Unobserved():
             warnings.filterwarnings("ignore", "torch.distributed is disabled")
             if ranks.in_first_row:
-                part = staging / str(_groups.job_rank())
+                part = staging / str(groups.global_rank())
                 writer = dcp.FileSystemWriter(part)
                 try:
                     dcp.save(state, storage_writer=writer, planner=_OwnPart(ranks), no_dist=True)

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from lazyshard import _torch_internals
+from lazyshard import _compat
 from lazyshard.check import _devices
 
 Work = Callable[..., Iterator[Any]]
@@ -31,7 +31,7 @@ _context = multiprocessing.get_context("forkserver")
 def preload() -> None:
     """Has the slow imports made once, for the ranks of every later job."""
     os.environ["OMP_NUM_THREADS"] = "1"
-    _context.set_forkserver_preload([*_torch_internals.SLOW_IMPORTS, "lazyshard"])
+    _context.set_forkserver_preload([*_compat.SLOW_IMPORTS, "lazyshard"])
 
 
 class Failed(Exception):

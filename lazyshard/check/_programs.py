@@ -110,7 +110,7 @@ def choose_transport() -> Iterator[tuple[str, str]]:
     logging.getLogger("lazyshard").setLevel(logging.INFO)
     device = _devices.current()
     model = lazyshard.shard(nn.Linear(8, 8, device=device))
-    _, (transport,), _ = _native.call("_units_of", [model.weight])
+    _, (transport,), _ = _native.units_of([model.weight])
     refusals = (
         record.getMessage().partition("shared memory, since ")[2] for record in records.buffer
     )

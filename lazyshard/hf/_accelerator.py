@@ -14,8 +14,11 @@ import torch.distributed as dist
 from accelerate import utils
 from torch import nn
 
-from lazyshard import _checkpoint, _host_copies, _trainer_state, _trainers
-from lazyshard._tensor import is_sharded
+from lazyshard import _checkpoint
+from lazyshard._core.tensor import is_sharded
+from lazyshard._module import host_copies
+from lazyshard._trainers import sharding
+from lazyshard._trainers.state import load_optimizer, save_optimizer
 
 OPTIMIZER_SHARDS = "optimizer_shards"
 
@@ -86,7 +89,7 @@ class Accelerator(accelerate.Accelerator):
     def __init__(
         self, *args: Any, shard_options: Mapping[str, Any] | None = None, **kwargs: Any
     ) -> None:
-        self._shard_options = _trainers.checked_options(shard_options)
+        self._shard_options = sharding.checked_options(shard_options)
         given = inspect.signature(super().__init__).bind(*args, **kwargs).arguments
         check_no_rivals({name: given.get(name) for name in _RIVAL_ARGUMENTS})
         super().__init__(*args, **kwargs)
@@ -102,7 +105,7 @@ class Accelerator(accelerate.Accelerator):
     ) -> nn.Module:
         """Shards `model` in place, onto this rank's device. Every rank must call it."""
         moves = self.device_placement if device_placement is None else device_placement
-        _trainers.ensure_sharded(model, self.device if moves else None, self._shard_options)
+        sharding.ensure_sharded(model, self.device if moves else None, self._shard_options)
         # Evaluation mode leaves out DDP, and keeps autocast and compilation.
         return super().prepare_model(model, device_placement=False, evaluation_mode=True)
 
@@ -120,7 +123,7 @@ class Accelerator(accelerate.Accelerator):
         state = super().get_state_dict(model, unwrap)
         if self._is_in_state_io and not self._writes_files:
             return dict(state)  # accelerate reads the pointers of an OrderedDict on every rank.
-        whole: dict[str, Any] = _host_copies.on_host(state)
+        whole: dict[str, Any] = host_copies.on_host(state)
         return whole
 
     def save_model(self, *args: Any, **kwargs: Any) -> None:
@@ -144,7 +147,7 @@ class Accelerator(accelerate.Accelerator):
         with self._state_io():
             folder = Path(super().save_state(*args, **kwargs))
         for index, optimizer in enumerate(self._optimizers):
-            _trainer_state.save_optimizer(folder / _numbered(OPTIMIZER_SHARDS, index), optimizer)
+            save_optimizer(folder / _numbered(OPTIMIZER_SHARDS, index), optimizer)
         return folder
 
     def load_state(self, *args: Any, strict: bool = True, **kwargs: Any) -> None:
@@ -159,7 +162,7 @@ class Accelerator(accelerate.Accelerator):
             for index, optimizer in enumerate(optimizers):
                 shards = folder / _numbered(OPTIMIZER_SHARDS, index)
                 whole = folder / f"{_numbered(utils.OPTIMIZER_NAME, index)}.bin"
-                _trainer_state.load_optimizer(shards if shards.exists() else whole, optimizer)
+                load_optimizer(shards if shards.exists() else whole, optimizer)
 
         # As the last hook, it gets the models that the user's hooks have left.
         with self._state_io(), self.register_load_state_pre_hook(load):

@@ -9,7 +9,8 @@ import transformers
 from torch import nn
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
-from lazyshard import _host_copies, _trainer_state, _trainers
+from lazyshard._module import host_copies
+from lazyshard._trainers import sharding, state
 from lazyshard.hf._accelerator import (
     OPTIMIZER_SHARDS,
     Accelerator,
@@ -31,7 +32,7 @@ class Trainer(transformers.Trainer):
     def __init__(
         self, *args: Any, shard_options: Mapping[str, Any] | None = None, **kwargs: Any
     ) -> None:
-        self._shard_options = _trainers.checked_options(shard_options)
+        self._shard_options = sharding.checked_options(shard_options)
         super().__init__(*args, **kwargs)
 
     def create_accelerator_and_postprocess(self) -> None:
@@ -48,17 +49,17 @@ class Trainer(transformers.Trainer):
         self.accelerator._shard_options = self._shard_options
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
-        _trainers.ensure_sharded(model, device, self._shard_options)
+        sharding.ensure_sharded(model, device, self._shard_options)
 
     def _save(self, output_dir: str | None = None, state_dict: dict | None = None) -> None:
         if self.args.should_save and state_dict is None:
             assert self.model is not None
-            state_dict = _host_copies.weights_to_save(self.model)
+            state_dict = host_copies.weights_to_save(self.model)
         super()._save(output_dir, state_dict)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         assert self.optimizer is not None and self.lr_scheduler is not None
-        _trainer_state.save_optimizer(Path(output_dir, OPTIMIZER_SHARDS), self.optimizer)
+        state.save_optimizer(Path(output_dir, OPTIMIZER_SHARDS), self.optimizer)
         if self.args.should_save:
             torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
 
@@ -68,6 +69,6 @@ class Trainer(transformers.Trainer):
         assert self.optimizer is not None and self.lr_scheduler is not None
         paths = (Path(checkpoint, name) for name in (OPTIMIZER_SHARDS, OPTIMIZER_NAME))
         if path := next(filter(Path.exists, paths), None):  # There is none under save_only_model.
-            _trainer_state.load_optimizer(path, self.optimizer)
+            state.load_optimizer(path, self.optimizer)
             schedule = torch.load(Path(checkpoint, SCHEDULER_NAME), weights_only=True)
             self.lr_scheduler.load_state_dict(schedule)

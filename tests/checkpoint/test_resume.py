@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import pickle
 from pathlib import Path
 
 import pytest
@@ -225,6 +226,19 @@ def test_distributed_checkpoint_takes_the_shards_directly():
         train_alike(resumed, optimizer, range(2, 4))
         train_alike(twin, twins_optimizer, range(2, 4))
         assert_close(values(resumed), values(twin))
+
+
+@on_ranks(2, ["c10d"])
+def test_a_stager_may_pickle_the_state():
+    class Pickling(dcp.staging.BlockingAsyncStager):
+        def stage(self, state):
+            return pickle.loads(pickle.dumps(state))
+
+    model, plain = lazyshard.shard(Net()), Net()
+    with shared_folder() as folder:
+        dcp.async_save(model.state_dict(), checkpoint_id=folder, async_stager=Pickling()).result()
+        dcp.load(plain.state_dict(), checkpoint_id=folder)
+    assert_close(values(plain), values(model))
 
 
 @on_ranks(2, ["c10d"])

@@ -24,7 +24,8 @@ UNINITIALIZED = (
 
 
 def _choose(entries, share, seed):
-    return [entry for entry in entries if random.Random(f"{seed} {entry[0]}").random() < share]
+    low, high = share
+    return [one for one in entries if low <= random.Random(f"{seed} {one[0]}").random() < high]
 
 
 def _comparable(value):
@@ -63,29 +64,53 @@ def _is_dense(value):
     return isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested
 
 
-def _rebuild(tree, sharded):
+def _shard_alone(flats):
+    return [lazyshard.shard_tensor(flat) for flat in flats]
+
+
+class _ShardAsModel:
+    """The next reads find the tensors in units, by a plan that the ranks have learned."""
+
+    def __init__(self):
+        self.model, self.was_planned = None, []
+
+    def __call__(self, flats):
+        if self.model is not None:
+            self.was_planned.append(lazyshard.stats(self.model).planned_gathers > 0)
+        self.model = torch.nn.ParameterList(torch.nn.Parameter(flat, False) for flat in flats)
+        for parameter in lazyshard.shard(self.model):
+            parameter.clone()
+        with lazyshard.collective():  # Its fence makes those reads the plan.
+            return list(self.model)
+
+
+def _rebuild(tree, shard):
     """A copy in which float tensors keep their strides, offsets and aliasing."""
-    copies = {}
+
+    def key_of(value):
+        return value.untyped_storage()._cdata, value.dtype
+
+    copies = {
+        key_of(value): torch.empty(0, dtype=value.dtype).set_(value.untyped_storage()).clone()
+        for value in filter(_is_dense, tree_leaves(tree))
+    }
+    floats = [key for key, flat in copies.items() if flat.is_floating_point()]
+    if shard and floats:
+        copies.update(zip(floats, shard([copies[key] for key in floats]), strict=True))
 
     def rebuild(value):
         if not _is_dense(value):
             return value.clone() if isinstance(value, torch.Tensor) else value
-        storage = value.untyped_storage()
-        if (key := (storage._cdata, value.dtype)) not in copies:
-            flat = torch.empty(0, dtype=value.dtype).set_(storage).clone()
-            copies[key] = (
-                lazyshard.shard_tensor(flat) if sharded and flat.is_floating_point() else flat
-            )
-        view = copies[key].as_strided(value.shape, value.stride(), value.storage_offset())
+        view = copies[key_of(value)].as_strided(value.shape, value.stride(), value.storage_offset())
         return view.conj() if value.is_conj() else view
 
     return tree_map(rebuild, tree)
 
 
-def _check_sample(op, function, sample, in_scope):
+def _check_sample(op, function, sample, in_scope, shard):
     def run(sharded):
         first, args, kwargs = operands = _rebuild(
-            (sample.input, sample.args, sample.kwargs), sharded
+            (sample.input, sample.args, sample.kwargs), sharded and shard
         )
         torch.manual_seed(0)
         if sharded and in_scope:
@@ -103,7 +128,7 @@ def _check_sample(op, function, sample, in_scope):
         return "raises", f"{type(error).__name__}: {error}"[:200]
 
 
-def check_ops(share, samples_each, seed=0):
+def check_ops(share, samples_each, seed=0, shard=_shard_alone):
     from torch.testing._internal import common_methods_invocations as db
 
     warnings.simplefilter("ignore")
@@ -114,17 +139,25 @@ def check_ops(share, samples_each, seed=0):
         forms = {
             "": (op.op, False),
             " in place": (op.inplace_variant, False),
-            " in a scope": (op.op, True),
         }
+        if shard is _shard_alone:  # A scope has no plan.
+            forms[" in a scope"] = op.op, True
         for form, (function, in_scope) in forms.items():
             torch.manual_seed(0)
             samples = itertools.islice(
                 op.sample_inputs("cpu", torch.float32), samples_each if function else 0
             )
-            verdicts = [_check_sample(op, function, sample, in_scope) for sample in samples]
+            verdicts = [_check_sample(op, function, sample, in_scope, shard) for sample in samples]
             if verdicts := [verdict for verdict in verdicts if verdict]:
                 report[name + form] = (*_worst(verdicts), [verdict for verdict, _ in verdicts])
         dist.barrier()
+    return report
+
+
+def check_ops_on_units(share, samples_each, seed=0):
+    shard = _ShardAsModel()
+    report = check_ops(share, samples_each, seed, shard)
+    assert sum(shard.was_planned) > len(shard.was_planned) / 2
     return report
 
 
@@ -137,7 +170,8 @@ def _check_module(info, sample, training):
         module = copy.deepcopy(plain)
         if sharded:
             lazyshard.shard(module)
-        args, kwargs = _rebuild((sample.forward_input.args, sample.forward_input.kwargs), sharded)
+        given = sample.forward_input
+        args, kwargs = _rebuild((given.args, given.kwargs), sharded and _shard_alone)
         inputs = [x.requires_grad_() for x in args if _is_dense(x) and x.is_floating_point()]
         torch.manual_seed(0)
         with torch.no_grad():

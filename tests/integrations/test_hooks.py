@@ -38,7 +38,7 @@ def test_the_private_trainer_methods_are_still_there(folder):
     ],
 )
 def test_a_missing_package_names_the_extra(missing, extra, name):
-    importlib.import_module("lazyshard._trainers")
+    importlib.import_module("lazyshard._trainers.sharding")
     gone = missing, "lazyshard.lightning", "lazyshard.hf._accelerator", "lazyshard.hf._trainer"
     with mock.patch.dict(sys.modules):
         for module in [module for module in sys.modules if module.startswith(gone)]:

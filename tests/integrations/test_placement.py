@@ -7,7 +7,9 @@ from torch import nn
 
 import lazyshard
 from integrations.common import all_sharded, assert_same, moments, weights
-from lazyshard import _host_copies, _trainer_state, _trainers
+from lazyshard._module import host_copies
+from lazyshard._trainers import sharding
+from lazyshard._trainers.state import load_optimizer_state
 
 
 class Metric(nn.Module):
@@ -32,10 +34,10 @@ def test_places_trains_and_saves_through_the_host():
     for options in {}, {"cpu_offload": True}:
         model, device = build(), rank_device()
         for _ in range(2):  # The second finds it sharded.
-            _trainers.ensure_sharded(model, device, options)
+            sharding.ensure_sharded(model, device, options)
         assert all_sharded(model.parameters())
         assert model[0].metric.total.device == model[1].running_mean.device == device
-        state = _host_copies.on_host(model.state_dict())
+        state = host_copies.on_host(model.state_dict())
         assert_same(dict(state), weights(build()), check_device=False)  # Buffers stay.
         assert state["0.weight"] is state["2.weight"] and state["0.weight"].is_cpu
         optimizer = torch.optim.Adam(model.parameters())
@@ -43,12 +45,12 @@ def test_places_trains_and_saves_through_the_host():
         optimizer.step()
 
         saved, fresh = (
-            _host_copies.on_host(optimizer.state_dict()),
+            host_copies.on_host(optimizer.state_dict()),
             torch.optim.Adam(model.parameters()),
         )
-        _trainer_state.load_optimizer_state(fresh, saved)
+        load_optimizer_state(fresh, saved)
         assert all_sharded(moments(fresh))
-        assert_same(_host_copies.on_host(fresh.state_dict())["state"], saved["state"])
+        assert_same(host_copies.on_host(fresh.state_dict())["state"], saved["state"])
 
 
 @on_ranks(2, transports=["c10d"], device="sim")
@@ -56,4 +58,4 @@ def test_refuses_a_model_that_is_sharded_on_another_device():
     with pytest.raises(
         ValueError, match=f"sharded on cpu, and the trainer runs on {rank_device().type}"
     ):
-        _trainers.ensure_sharded(lazyshard.shard(build()), rank_device(), {})
+        sharding.ensure_sharded(lazyshard.shard(build()), rank_device(), {})

@@ -156,7 +156,7 @@ def test_saves_and_loads_the_best_model(folder, *, kind):
 
 @on_two_ranks
 def test_saving_adapters_does_not_copy_the_base(folder):
-    from lazyshard._host_copies import weights_to_save
+    from lazyshard._module.host_copies import weights_to_save
 
     state = weights_to_save(lazyshard.shard(MODELS["lora"]()))
     assert not any(lazyshard.is_sharded(t) for name, t in state.items() if "lora_" in name)

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -58,28 +59,48 @@ def test_the_cuda_code_is_linked():
     assert ".nv_fatbin" in run("readelf", "-S", lazyshard.library_path())
 
 
-def test_a_libtorch_program(tmp_path):
+def run_ranks(size, *command):
+    """Starts `command RANK RANKS` for each rank, and returns all that they print."""
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    commands = ([*map(str, (*command, rank, size))] for rank in range(size))
+    processes = [subprocess.Popen(command, **options) for command in commands]
+    try:
+        output = "".join(process.communicate(timeout=90)[0] for process in processes)
+    finally:
+        for process in processes:
+            process.kill()
+    assert [process.returncode for process in processes] == [0] * size, output
+    return output
+
+
+def test_a_libtorch_program_trains_saves_and_resumes(tmp_path):
+    source = shutil.copytree(ROOT / "examples/libtorch", tmp_path / "source")
     prefix = f"-DCMAKE_PREFIX_PATH={lazyshard.cmake_prefix_path()}"
-    run(
-        "cmake",
-        "-S",
-        ROOT / "examples/libtorch",
-        "-B",
-        tmp_path,
-        prefix,
-        f"-DPython_EXECUTABLE={sys.executable}",
-    )
+    run("cmake", "-S", source, "-B", tmp_path, prefix, f"-DPython_EXECUTABLE={sys.executable}")
     run("cmake", "--build", tmp_path)
-    assert "python" not in run(
-        "readelf", "-d", tmp_path / "train", lazyshard.library_path()
-    ).lower().replace("/python", "")
-    command = tmp_path / "train", tmp_path / "store"
-    with subprocess.Popen([*command, "1", "2"], stdout=subprocess.PIPE, text=True) as other:
-        try:
-            output = run(*command, 0, 2, seconds=60) + other.communicate(timeout=60)[0]
-        finally:
-            other.kill()
-    assert other.returncode == 0
-    assert_learns(output)
-    first, second = re.findall(r"stores 32 of 64 weights, whose sum is (\S+)", output)
-    assert first == second
+    needs = run("readelf", "-d", tmp_path / "train", lazyshard.library_path())
+    assert "python" not in needs.lower().replace("/python", "")
+
+    def train(folder, steps, size=2):
+        return run_ranks(size, tmp_path / "train", tmp_path / folder, steps)
+
+    straight = train("straight", 100)
+    assert_learns(straight)
+    ending = r"stores (\d+) of 64 weights, whose sum is (\S+)"
+    first, second = re.findall(ending, straight)
+    assert first == second and first[0] == "32"
+
+    train("resumed", 50)
+    shutil.copytree(tmp_path / "resumed", tmp_path / "resized")
+    resumed = train("resumed", 100)
+    assert "step 50:" in resumed and re.findall(ending, resumed) == [first, second]
+    assert [count for count, _ in re.findall(ending, train("resized", 60, 3))] == ["22", "22", "20"]
+
+
+@pytest.mark.parametrize("transport", ["c10d", "shm"])
+def test_every_option_and_guard_through_the_header(tmp_path, transport):
+    program = ROOT / "build/tests/header_program"
+    if not program.exists():
+        pytest.skip("it is built by tools/test")
+    output = run_ranks(4, program, tmp_path / "store", transport)
+    assert output.count("passed") == 4

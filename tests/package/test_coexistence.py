@@ -4,7 +4,6 @@ import contextlib
 import gc
 import os
 import random
-import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -137,32 +136,19 @@ def listening_ports():
     return {(address.split(":")[0], int(address.split(":")[1], 16)) for address in own}
 
 
-def train_beside_strangers():
+def train_with_no_new_port():
     before = listening_ports()
     twins = Twins()
-    ((address, port),) = listening_ports() - before
-    assert {address} == {known for known, _ in before} == {"0100007F"}  # Where the job listens.
-    with contextlib.ExitStack() as connections:
-        for greeting in (
-            b"",
-            b"GET / HTTP/1.0\r\n\r\n",
-            bytes(4096),
-            random.Random(0).randbytes(4096),
-        ):
-            stranger = connections.enter_context(socket.create_connection(("127.0.0.1", port)))
-            stranger.sendall(greeting)
-        socket.create_connection(("127.0.0.1", port)).close()
-        with twins.averaging():
-            expected = train(twins.env, twins.plain)
-        assert_close(train(twins.env, twins.sharded), expected, rtol=1e-5, atol=1e-6)
-        stranger.setblocking(False)
-        with contextlib.suppress(BlockingIOError, ConnectionError):
-            assert stranger.recv(1) == b""
+    assert before and listening_ports() == before
+    with twins.averaging():
+        expected = train(twins.env, twins.plain)
+    assert_close(train(twins.env, twins.sharded), expected, rtol=1e-5, atol=1e-6)
 
 
-def test_a_stranger_on_the_side_channels_port_gets_nothing_and_harms_nothing():
+def test_no_port_stays_open_for_a_stranger():
+    """control/link_test.cpp has the strangers who come while it is open."""
     with Ranks(2) as ranks:
-        ranks.run(train_beside_strangers)
+        ranks.run(train_with_no_new_port)
 
 
 @on_ranks(4)

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import time
 
 import pytest
 import torch
@@ -96,6 +97,7 @@ def write_differently(features, then):
             write(model.head.weight, False)
         model(placed(PROBE)).sum().backward()  # The same values break no rule.
         with pytest.raises(dist.DistError) as caught:
+            dist.barrier()  # Or a slow rank would hear of the error while still in that backward.
             with torch.no_grad():
                 write(model.head.weight, dist.get_rank() == dist.get_world_size() - 1)
             then(model)
@@ -122,6 +124,7 @@ def read_while_the_others_wait():
     model = lazyshard.shard(Net())
     model.head.bias.data.fill_(dist.get_rank())
     with pytest.raises(dist.DistError, match="different writes to 'head.bias'"):
+        dist.barrier()  # Every rank has written.
         if dist.get_rank() == 0:
             print(model.head.bias)
         dist.barrier()
@@ -213,10 +216,13 @@ def test_a_steady_step_sends_no_more_for_clipping_or_a_loss_scale():
     def count_messages(clips, scales):
         model = lazyshard.shard(Net())
         optimizer, scaler = adam(model), torch.amp.GradScaler("cpu", enabled=scales)
-        for _ in range(3):
+        for step in range(3):
             before = lazyshard.stats(model)
             optimizer.zero_grad()
-            scaler.scale(model(PROBE).sum()).backward()
+            loss = model(PROBE).sum()
+            while step and lazyshard.stats(model).control_messages == before.control_messages:
+                time.sleep(0.001)  # The release goes in the background, unless a fence is first.
+            scaler.scale(loss).backward()
             if clips:
                 nn.utils.clip_grad_norm_(model.parameters(), 0.1)
             scaler.step(optimizer)
@@ -311,6 +317,7 @@ def test_only_a_meta_models_initialization_may_differ():
     for write in lambda m: m.weight.data.add_(own), lambda m: (m(own), m.weight.data.copy_(own)):
         write(model := initialized())
         with pytest.raises(dist.DistError, match="different writes to 'weight'"):
+            dist.barrier()  # Every rank has written.
             model.weight.sum()
         del model
         dist.barrier()
@@ -321,4 +328,5 @@ def test_dcp_saves_no_mixture():
     model = lazyshard.shard(Net())
     model.head.bias.data.fill_(dist.get_rank())
     with pytest.raises(dist.DistError, match="different writes to 'head.bias'"):
+        dist.barrier()  # Every rank has written.
         dcp.save(model.state_dict(), checkpoint_id="/dev/null/nowhere")

@@ -26,8 +26,8 @@ def misbehave(fault, features):
     lazyshard.shard(model, timeout=timeout, **options_for(features, model))
     optimizer, odd = adam(model), dist.get_rank() == dist.get_world_size() - 1
     train(Env(True, ""), model, optimizer)
-    dist.barrier()
     try:
+        dist.barrier()  # A rank that is slow to leave it may hear of the fault there.
         if odd and fault in ("is killed", "is stopped", "is killed while its neighbour is busy"):
             os.kill(os.getpid(), signal.SIGSTOP if fault == "is stopped" else signal.SIGKILL)
         if fault == "is killed while its neighbour is busy" and dist.get_rank() == 1:

@@ -153,3 +153,12 @@ def test_a_collective_that_has_ended_keeps_nothing_alive():
     for _ in range(500):  # gloo's worker lets go a moment after the wait ends.
         time.sleep(0.01 if storage() is not None else 0)
     assert storage() is None and lazyshard.is_sharded(model.head.bias)
+
+
+@on_ranks(3, ["c10d"], "sim")
+def test_a_rank_that_waits_in_a_collective_serves_those_that_still_read_its_operand():
+    model = lazyshard.shard(Net().to(placed(PROBE).device))
+    expected = lazyshard.full_tensor(model.head.bias) * 3
+    time.sleep(0.3 * (dist.get_rank() != 1))
+    dist.all_reduce(model.head.bias.data)
+    torch.testing.assert_close(lazyshard.full_tensor(model.head.bias).cpu(), expected.cpu())

@@ -118,6 +118,14 @@ def test_placements_name_the_device_and_torchs_spec_is_accepted():
         lazyshard.shard(nn.Linear(2, 2), specs={"weight": spec})
 
 
+@on_ranks(2, ["c10d"], "sim")
+def test_a_model_may_leave_the_device_that_its_specs_name():
+    specs = {"weight": ChunkShardingSpec(0, ["rank:1/cpu"])}
+    model = lazyshard.shard(nn.Linear(2, 2), specs=specs).to(rank_device())
+    model(placed(torch.ones(2))).sum().backward()
+    assert lazyshard.local_shard(model.weight.grad).tolist() == [[1, 1]] * 2 * dist.get_rank()
+
+
 @on_ranks(3, ["c10d"])
 def test_a_bad_spec_is_an_error_on_every_rank():
     spec = lambda dim, *placements: ChunkShardingSpec(dim, placements)

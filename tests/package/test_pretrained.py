@@ -50,10 +50,8 @@ def under_ddp(ranks):
 
 
 @pytest.mark.parametrize("transport", ["c10d", "shm"])
-@pytest.mark.parametrize("size", [2, 3])
-def test_losses_match_ddp_in_a_share_of_the_memory(world, size, transport, pytestconfig):
-    if size == 2 and not pytestconfig.getoption("all"):
-        pytest.skip("it runs with --all; the uneven size is the harder one")
+@pytest.mark.parametrize("size", [pytest.param(2, marks=pytest.mark.extra), 3])
+def test_losses_match_ddp_in_a_share_of_the_memory(world, size, transport):
     expected = under_ddp(world(size))
     torch.testing.assert_close(
         world(size).run(finetune, True, transport=transport, seconds=300),

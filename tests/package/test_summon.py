@@ -94,11 +94,11 @@ def test_an_exception_leaves_the_model_sharded_and_usable(features):
             if not lazyshard.is_sharded(twins.sharded.head.weight):
                 twins.sharded.head.weight.data.zero_()
             raise KeyError
-    with (
-        pytest.raises(RuntimeError, match="inside summon_full_params"),
-        lazyshard.summon_full_params(twins.sharded),
-    ):
-        mse(twins.sharded, batch(twins.env, 0)).backward()
+        with (
+            pytest.raises(RuntimeError, match="inside summon_full_params"),
+            lazyshard.summon_full_params(twins.sharded, rank0_only=rank0_only),
+        ):
+            mse(twins.sharded, batch(twins.env, 0)).backward()
     assert all(map(lazyshard.is_sharded, twins.sharded.parameters()))
     with twins.averaging():
         expected = train(twins.env, twins.plain)

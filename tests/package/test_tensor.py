@@ -215,3 +215,25 @@ def test_unshard_leaves_an_ordinary_model():
         type(p) is nn.Parameter and p.data_ptr() and p.grad.data_ptr() for p in model.parameters()
     )
     assert train(env, model, optimizer) == train(env, twin, twins_optimizer)
+
+
+def test_pickles_of_public_functions_load_from_any_release():
+    released = {
+        "_backward": ["no_sync"],
+        "_checkpoint": ["load", "save"],
+        "_early_steps": ["step_in_backward"],
+        "_inputs": ["to_device"],
+        "_model": ["shard", "unshard"],
+        "_native": ["cmake_prefix_path", "library_path"],
+        "_scopes": ["collective", "gathered"],
+        "_single_tensors": ["shard_tensor"],
+        "_stats": ["stats"],
+        "_summary": ["summary"],
+        "_summon": ["summon_full_params"],
+        "_tensor": ["full_tensor", "is_sharded", "local_shard"],
+    }
+    for module, names in released.items():
+        for name in names:
+            function = getattr(lazyshard, name)
+            assert pickle.loads(f"clazyshard.{module}\n{name}\n.".encode()) is function
+            assert pickle.dumps(function, 0).startswith(b"clazyshard\n")

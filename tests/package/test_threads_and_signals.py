@@ -62,6 +62,23 @@ def test_a_thread_reads_whole_steps_while_the_job_trains():
     assert model.weight.unique().item() == 60
 
 
+@on_ranks(2)
+def test_a_read_that_keeps_the_gil_waits_for_a_fence():
+    model = lazyshard.shard(nn.Linear(4, 4))
+    number = model.bias.detach()[3]
+    expected, loss = number.item(), model(torch.ones(4)).sum()
+
+    def fill():
+        time.sleep(0.1)
+        return torch.full((1,), number)  # torch's argument parser calls item().
+
+    with ThreadPoolExecutor(1) as pool:
+        filled = pool.submit(fill)
+        time.sleep(0.5 * dist.get_rank())
+        loss.backward()
+    assert filled.result() == expected
+
+
 @on_ranks(2, ["c10d"])
 def test_a_scope_may_wait_for_a_thread_that_reads():
     tensor = lazyshard.shard_tensor(torch.ones(4))

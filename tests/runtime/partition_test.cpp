@@ -1,4 +1,4 @@
-#include "csrc/runtime/partition.h"
+#include "csrc/runtime/setup/partition.h"
 
 #include <gtest/gtest.h>
 

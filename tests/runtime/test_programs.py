@@ -6,8 +6,17 @@ from runtime.wild_programs import judge_wild_programs
 
 
 @pytest.mark.parametrize("size", [2, 3, 4])
-def test_random_programs_give_the_unsharded_answer(world, size, transport):
-    seeds = range(10_000 * size, 10_000 * size + 8)
+@pytest.mark.parametrize(
+    "part",
+    [
+        range(8),
+        pytest.param(range(8, 16), marks=pytest.mark.extra),
+        pytest.param(range(16, 40), marks=pytest.mark.exhaustive),
+    ],
+    ids=lambda part: f"from{part.start}",
+)
+def test_random_programs_give_the_unsharded_answer(world, size, transport, part):
+    seeds = [10_000 * size + index for index in part]
     assert all(world(size).run(check_programs, seeds, transport=transport))
 
 

@@ -52,7 +52,7 @@ def assert_steady(model, micro_batches=1):
 
 
 @on_ranks(3, TRANSPORTS)
-def test_a_steady_step_stays_on_the_planned_lane_and_in_the_window():
+def test_a_steady_step_stays_on_the_plan_and_in_the_window():
     assert_steady(build())
     assert_steady(build(), micro_batches=2)
     assert_steady(build(max_gathered_bytes=40_000))
@@ -69,7 +69,7 @@ def test_a_steady_step_stays_on_the_planned_lane_and_in_the_window():
 
 
 @on_ranks(2, ["c10d"])
-def test_a_late_rank_stays_on_the_planned_lane():
+def test_a_late_rank_stays_on_the_plan():
     model = build()
     model.register_forward_pre_hook(lambda *_: time.sleep(0.1 * dist.get_rank()))
     assert_steady(model)

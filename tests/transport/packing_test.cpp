@@ -6,7 +6,7 @@
 
 #include <random>
 
-#include "csrc/transport/backend_collectives.h"
+#include "csrc/transport/c10d/bucket_packing.h"
 
 namespace lazyshard {
 
@@ -16,32 +16,32 @@ TEST(Packing, TheKernelsArithmeticFillsABucketAsTheGenericCodeDoes) {
   const auto below = [&](int64_t end) { return static_cast<int64_t>(random() % end); };
   for (int trial = 0; trial < 300; ++trial) {
     const auto ranks = static_cast<int>(1 + below(5));
-    std::vector<Piece> pieces;
+    std::vector<GradSlice> slices;
     int64_t width = 0;
     for (int64_t count = 1 + below(3); count > 0; --count) {
       const ChunkLayout layout(1 + below(30), ranks);
       const int64_t begin = below(layout.chunk());
-      pieces.push_back({below(4) > 0 ? at::rand({layout.numel()}) : at::Tensor(),
+      slices.push_back({below(4) > 0 ? at::rand({layout.numel()}) : at::Tensor(),
                         {},
                         at::kFloat,
                         layout,
                         begin,
                         1 + below(layout.chunk() - begin),
                         false});
-      width += pieces.back().length;
+      width += slices.back().length;
     }
     const at::Tensor generic = at::full({ranks, width}, NAN);
-    pack(pieces, generic, 0.5);
+    pack(slices, generic, 0.5);
 
     const at::Tensor fused = at::full({ranks, width}, NAN);
     int64_t column = 0;
-    for (const Piece& piece : pieces) {
-      const PackedRange range = packed_range(piece, column);
+    for (const GradSlice& slice : slices) {
+      const PackedRange range = packed_range(slice, column);
       for (int64_t index = 0; index < range.length * ranks; ++index) {
         const auto [from, to] = locate(range, width, index);
-        fused.data_ptr<float>()[to] = from < 0 ? 0 : 0.5F * piece.dense.data_ptr<float>()[from];
+        fused.data_ptr<float>()[to] = from < 0 ? 0 : 0.5F * slice.dense.data_ptr<float>()[from];
       }
-      column += piece.length;
+      column += slice.length;
     }
     ASSERT_TRUE(fused.equal(generic)) << "trial " << trial;
   }

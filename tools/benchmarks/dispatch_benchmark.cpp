@@ -3,7 +3,7 @@
 #include <ATen/ops/ones.h>
 #include <benchmark/benchmark.h>
 
-#include "csrc/runtime/sharding.h"
+#include "csrc/runtime/setup/sharding.h"
 #include "dispatch/registration.h"
 
 namespace lazyshard {
@@ -27,12 +27,12 @@ double nanoseconds_per_call(Op op, const at::Tensor& weight, const at::Tensor& i
 }
 
 // Plain and sharded batches alternate, and the best of each counts.
-void dispatch(benchmark::State& state, Op op, Transport transport) {
+void dispatch(benchmark::State& state, Op op, const char* transport) {
   register_kernels();
   const at::Tensor plain = at::ones({4, 4});
   const at::Tensor sharded = plain.clone();
-  const auto team = std::make_shared<Team>(Groups(), at::kCPU);
-  shard_model(*team, {.parameters = {{"'weight'", sharded}}, .transport = transport});
+  const auto context = std::make_shared<ShardingContext>(Groups(), at::kCPU);
+  shard_model(*context, {{{"weight", sharded}}}, {.transport = transport});
   double best_plain = INFINITY;
   double best_sharded = INFINITY;
   for ([[maybe_unused]] auto batch : state) {
@@ -44,10 +44,10 @@ void dispatch(benchmark::State& state, Op op, Transport transport) {
   state.counters["ratio"] = best_sharded / best_plain;
 }
 
-BENCHMARK_CAPTURE(dispatch, mm_c10d, matmul, Transport::kC10d);
-BENCHMARK_CAPTURE(dispatch, mm_shm, matmul, Transport::kShm);
-BENCHMARK_CAPTURE(dispatch, add_c10d, add, Transport::kC10d);
-BENCHMARK_CAPTURE(dispatch, view_c10d, view, Transport::kC10d);
+BENCHMARK_CAPTURE(dispatch, mm_c10d, matmul, "c10d");
+BENCHMARK_CAPTURE(dispatch, mm_shm, matmul, "shm");
+BENCHMARK_CAPTURE(dispatch, add_c10d, add, "c10d");
+BENCHMARK_CAPTURE(dispatch, view_c10d, view, "c10d");
 
 }  // namespace
 }  // namespace lazyshard

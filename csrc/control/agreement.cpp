@@ -1,0 +1,78 @@
+#include "csrc/control/agreement.h"
+
+#include "csrc/control/exchange.h"
+
+namespace lazyshard {
+namespace {
+
+// A failed wait leaves its buffer with the link, so these never give it the caller's memory.
+at::Tensor receive_bytes(Channel& channel, int peer, int64_t size, std::string_view doing) {
+  at::Tensor buffer = allocate_bytes(size, at::kCPU);
+  Exchange exchange(channel);
+  exchange.keep(buffer);
+  exchange.receive(peer, tags::kAgreement, span_of(buffer));
+  channel.await(exchange, doing);
+  return buffer;
+}
+
+void send_bytes(Channel& channel, std::span<const int> peers, Span bytes, std::string_view doing) {
+  if (peers.empty()) {
+    return;
+  }
+  const at::Tensor buffer = allocate_bytes(bytes.size, at::kCPU);
+  copy_bytes(span_of(buffer).data, bytes, at::kCPU);
+  Exchange exchange(channel);
+  exchange.keep(buffer);
+  for (const int peer : peers) {
+    exchange.send(peer, tags::kAgreement, span_of(buffer));
+  }
+  channel.await(exchange, doing);
+}
+
+}  // namespace
+
+int tree_parent(int rank) { return (rank - 1) / 2; }
+
+std::vector<int> tree_children(int rank, int size) {
+  std::vector<int> children;
+  for (int child = 2 * rank + 1; child < std::min(size, 2 * rank + 3); ++child) {
+    children.push_back(child);
+  }
+  return children;
+}
+
+void all_reduce_bytes(Channel& channel, std::span<std::byte> bytes, Combine combine,
+                      std::string_view doing) {
+  const Span mine{bytes.data(), std::ssize(bytes)};
+  for (const int child : tree_children(channel.rank(), channel.size())) {
+    combine(mine.data, span_of(receive_bytes(channel, child, mine.size, doing)).data);
+  }
+  if (channel.rank() > 0) {
+    send_bytes(channel, std::array{tree_parent(channel.rank())}, mine, doing);
+  }
+  broadcast(channel, mine, doing);
+}
+
+void broadcast(Channel& channel, Span bytes, std::string_view doing) {
+  if (channel.rank() > 0) {
+    const at::Tensor theirs =
+        receive_bytes(channel, tree_parent(channel.rank()), bytes.size, doing);
+    copy_bytes(bytes.data, span_of(theirs), at::kCPU);
+  }
+  send_bytes(channel, tree_children(channel.rank(), channel.size()), bytes, doing);
+}
+
+std::string first_text(Channel& channel, const std::string& text) {
+  constexpr std::string_view kDoing = "to compare notes";
+  using Claim = std::array<int64_t, 2>;  // Rank and length.
+  std::array<Claim, 1> claim{
+      Claim{text.empty() ? channel.size() : channel.rank(), std::ssize(text)}};
+  all_reduce<Claim>(
+      channel, claim, [](Claim a, Claim b) { return std::min(a, b); }, kDoing);
+  const auto [rank, length] = claim[0];
+  std::string result = rank == channel.rank() ? text : std::string(length, '\0');
+  all_reduce<char>(channel, result, std::bit_or<char>(), kDoing);
+  return result;
+}
+
+}  // namespace lazyshard

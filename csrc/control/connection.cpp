@@ -1,0 +1,255 @@
+#include "csrc/control/connection.h"
+
+#include <sys/socket.h>
+
+#include <algorithm>
+#include <cstring>
+
+namespace lazyshard {
+namespace {
+
+constexpr int64_t kReadAheadBytes = 4096;
+
+// What a peer may have sent ahead of this rank's receives. The protocol stays far below it.
+constexpr int64_t kMaxEarlyBytes = int64_t{256} << 20U;
+constexpr int64_t kBytesPerEarlyFrame = 128;  // Its bookkeeping.
+
+// The memory goes first, so that a waiter holds the last reference to it.
+void end_operation(Operation& operation, Operation::State state) {
+  operation.owner.reset();
+  operation.state = state;
+}
+
+template <typename Map>
+std::optional<typename Map::mapped_type> take_oldest(Map& queues,
+                                                     const typename Map::key_type& key) {
+  const auto oldest = queues.lower_bound(key);
+  if (oldest == queues.end() || oldest->first != key) {
+    return std::nullopt;
+  }
+  return std::move(queues.extract(oldest).mapped());
+}
+
+bool deliver(std::span<const std::byte> data, Operation& receive) {
+  const bool fits = std::ssize(data) == receive.bytes.size;
+  if (fits) {
+    std::ranges::copy(data, receive.bytes.data);
+  }
+  end_operation(receive, fits ? Operation::State::kDone : Operation::State::kFailed);
+  return fits;
+}
+
+}  // namespace
+
+void Connection::send(int tag, const OperationPtr& operation) {
+  const int64_t size = operation->bytes.size;
+  const std::lock_guard lock(mutex_);
+  if (size > kMaxEagerBytes && !closed_) {
+    if (!take_oldest(early_readies_, key_of(tag, size))) {
+      waiting_sends_.emplace(key_of(tag, size), operation);
+      return;
+    }
+    early_bytes_ -= kBytesPerEarlyFrame;
+  }
+  enqueue({Kind::kData, tag, size}, operation);
+}
+
+void Connection::send_message(const OperationPtr& operation) {
+  TORCH_INTERNAL_ASSERT(operation->bytes.size <= kMaxEagerBytes);
+  const std::lock_guard lock(mutex_);
+  enqueue({Kind::kMessage, 0, operation->bytes.size}, operation);
+}
+
+void Connection::receive(int tag, const OperationPtr& operation) {
+  const int64_t size = operation->bytes.size;
+  const std::lock_guard lock(mutex_);
+  if (const auto data = take_oldest(early_data_, key_of(tag, size))) {
+    early_bytes_ -= std::ssize(*data) + kBytesPerEarlyFrame;
+    deliver(*data, *operation);
+  } else if (closed_) {
+    end_operation(*operation, Operation::State::kFailed);
+  } else {
+    receives_.emplace(key_of(tag, size), operation);
+    if (size > kMaxEagerBytes) {
+      enqueue({Kind::kReady, tag, size}, nullptr);
+    }
+  }
+}
+
+void Connection::enqueue(Header header, OperationPtr payload) {
+  if (!closed_) {
+    outbox_.push_back({header, std::move(payload)});
+    if (outbox_.size() == 1) {
+      flush();
+    }
+  } else if (payload) {
+    end_operation(*payload, Operation::State::kFailed);
+  }
+}
+
+void Connection::write() {
+  const std::lock_guard lock(mutex_);
+  flush();
+}
+
+// An error is left for read() to find, after whatever the peer has sent before it.
+void Connection::flush() {
+  constexpr int64_t kHeaderBytes = sizeof(Header);
+  while (!outbox_.empty()) {
+    Frame& frame = outbox_.front();
+    const Span payload = frame.payload ? frame.payload->bytes : Span();
+    const int64_t of_header = std::min(frame.sent, kHeaderBytes);
+    const int64_t of_payload = frame.sent - of_header;
+    std::array parts{
+        iovec{reinterpret_cast<std::byte*>(&frame.header) + of_header,
+              static_cast<size_t>(kHeaderBytes - of_header)},
+        iovec{payload.data + of_payload, static_cast<size_t>(payload.size - of_payload)}};
+    const msghdr message{.msg_iov = parts.data(), .msg_iovlen = parts.size()};
+    frame.sent += std::max<int64_t>(0, sendmsg(socket(), &message, MSG_NOSIGNAL | MSG_DONTWAIT));
+    if (frame.sent < kHeaderBytes + payload.size) {
+      break;
+    }
+    if (frame.payload) {
+      end_operation(*frame.payload, Operation::State::kDone);
+    }
+    outbox_.pop_front();
+  }
+  has_backlog_ = !outbox_.empty();
+}
+
+void Connection::read(const OnMessage& on_message) {
+  drained_ = false;
+  while (!closed_) {
+    if (payload_filled_ < 0) {
+      if (!fill(reinterpret_cast<std::byte*>(&header_), sizeof(header_), header_filled_)) {
+        return;
+      }
+      header_filled_ = payload_filled_ = 0;
+      if (!begin_frame()) {
+        return close();
+      }
+    }
+    const Span payload = long_receive_ ? long_receive_->bytes
+                                       : Span{short_payload_.data(), std::ssize(short_payload_)};
+    if (!fill(payload.data, payload.size, payload_filled_)) {
+      return;
+    }
+    payload_filled_ = -1;
+    if (!end_frame(on_message)) {
+      return close();
+    }
+    // Other peers get their turn after each long frame.
+    drained_ = drained_ || payload.size > kMaxEagerBytes;
+  }
+}
+
+// True once `filled` has reached `size`. Closes the connection at its end.
+bool Connection::fill(std::byte* to, int64_t size, int64_t& filled) {
+  while (filled < size) {
+    if (!unread_.empty()) {
+      const int64_t count = std::min(size - filled, std::ssize(unread_));
+      std::memcpy(to + filled, unread_.data(), count);
+      unread_ = unread_.subspan(count);
+      filled += count;
+      continue;
+    }
+    if (drained_) {
+      return false;
+    }
+    inbox_.resize(kReadAheadBytes);
+    const bool direct = size - filled >= kReadAheadBytes;
+    const int64_t wanted = direct ? size - filled : kReadAheadBytes;
+    const int64_t count =
+        recv(socket(), direct ? to + filled : inbox_.data(), wanted, MSG_DONTWAIT);
+    if (count <= 0) {
+      if (count == 0 || (errno != EAGAIN && errno != EINTR)) {
+        close();
+      }
+      return false;
+    }
+    drained_ = count < wanted;
+    if (direct) {
+      filled += count;
+    } else {
+      unread_ = std::span(inbox_).first(count);
+    }
+  }
+  return true;
+}
+
+// Decides where the payload goes. False if the header breaks the rules.
+bool Connection::begin_frame() {
+  const auto [kind, tag, size] = header_;
+  short_payload_.clear();
+  if (kind == Kind::kReady) {
+    return size > kMaxEagerBytes;
+  }
+  if (kind == Kind::kData && size > kMaxEagerBytes) {
+    const std::lock_guard lock(mutex_);
+    long_receive_ = take_oldest(receives_, key_of(tag, size)).value_or(nullptr);
+    return long_receive_ && long_receive_->bytes.size == size;
+  }
+  if ((kind != Kind::kData && kind != Kind::kMessage) || size < 0 || size > kMaxEagerBytes) {
+    return false;
+  }
+  short_payload_.resize(size);
+  return true;
+}
+
+bool Connection::end_frame(const OnMessage& on_message) {
+  const auto [kind, tag, size] = header_;
+  if (kind == Kind::kMessage) {
+    on_message(short_payload_);
+    return true;
+  }
+  if (long_receive_) {
+    end_operation(*std::exchange(long_receive_, nullptr), Operation::State::kDone);
+    return true;
+  }
+  const std::lock_guard lock(mutex_);
+  if (kind == Kind::kReady) {
+    if (const auto send = take_oldest(waiting_sends_, key_of(tag, size))) {
+      enqueue({Kind::kData, tag, (*send)->bytes.size}, *send);
+      return true;
+    }
+    early_readies_.emplace(key_of(tag, size), size);
+    return keep_early(0);
+  }
+  if (const auto receive = take_oldest(receives_, key_of(tag, size))) {
+    return deliver(short_payload_, **receive);
+  }
+  early_data_.emplace(key_of(tag, size), short_payload_);
+  return keep_early(size);
+}
+
+bool Connection::keep_early(int64_t size) {
+  early_bytes_ += size + kBytesPerEarlyFrame;
+  return early_bytes_ <= kMaxEarlyBytes;
+}
+
+void Connection::shut_down() { shutdown(socket(), SHUT_WR); }
+
+void Connection::close() {
+  std::vector<OperationPtr> pending{std::exchange(long_receive_, nullptr)};
+  {
+    const std::lock_guard lock(mutex_);
+    closed_ = true;
+    has_backlog_ = false;
+    shutdown(socket(), SHUT_RDWR);
+    for (Frame& frame : std::exchange(outbox_, {})) {
+      pending.push_back(std::move(frame.payload));
+    }
+    for (auto* queues : {&receives_, &waiting_sends_}) {
+      for (auto& [key, operation] : std::exchange(*queues, {})) {
+        pending.push_back(std::move(operation));
+      }
+    }
+  }
+  for (const OperationPtr& operation : pending) {
+    if (operation) {
+      end_operation(*operation, Operation::State::kFailed);
+    }
+  }
+}
+
+}  // namespace lazyshard

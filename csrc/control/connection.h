@@ -1,0 +1,108 @@
+#pragma once
+
+#include <atomic>
+#include <deque>
+#include <functional>
+#include <map>
+#include <span>
+
+#include "csrc/device/memory.h"
+#include "csrc/process/fork.h"
+
+// Note [Frames]
+// A connection carries frames: a header, then at most kMaxEagerBytes unless the receiver has asked
+// for more. So no peer can make this rank allocate much, or write where it has not offered to.
+//
+//   message   Goes to the link's listener.
+//   data      Fills the oldest receive with its tag, and must have that receive's size. Short data
+//             is sent at once, and kept until its receive is posted.
+//   ready     A long receive has been posted. Long data waits for this, and then goes straight from
+//             the sender's memory to the receiver's.
+
+namespace lazyshard {
+
+// One send or receive.
+struct Operation {
+  enum class State { kPending, kDone, kFailed };
+
+  Span bytes;
+  std::shared_ptr<void> owner;  // Keeps `bytes` alive while it is pending, even if nobody waits.
+  std::atomic<State> state = State::kPending;
+};
+using OperationPtr = std::shared_ptr<Operation>;
+
+// The socket to one peer, and its queues. No call blocks.
+class Connection {
+ public:
+  static constexpr int64_t kMaxEagerBytes = 8192;
+
+  using OnMessage = std::function<void(std::span<const std::byte>)>;
+
+  explicit Connection(Descriptor socket) : socket_(std::move(socket)) {}
+
+  // For any thread. On a closed connection an operation fails at once.
+  void send(int tag, const OperationPtr& operation);
+  void receive(int tag, const OperationPtr& operation);
+  void send_message(const OperationPtr& operation);
+  // Whether frames are waiting for room in the socket.
+  bool has_backlog() const { return has_backlog_; }
+  bool is_closed() const { return closed_; }
+
+  // For the link's thread alone.
+  int socket() const { return socket_.get(); }
+  void read(const OnMessage& on_message);
+  void write();
+  // Tells the peer that nothing more will come.
+  void shut_down();
+  // Fails all that is pending.
+  void close();
+
+ private:
+  enum class Kind : int32_t { kMessage, kData, kReady };
+  struct Header {
+    Kind kind;
+    int32_t tag;
+    int64_t size;
+  };
+  struct Frame {
+    Header header;
+    OperationPtr payload;  // Null for kReady.
+    int64_t sent = 0;
+  };
+  // Short and long data overtake one another, so they are matched apart.
+  using Key = std::pair<int, bool>;
+  template <typename T>
+  using Queues = std::multimap<Key, T>;  // Equal keys stay in their order.
+
+  static Key key_of(int tag, int64_t size) { return {tag, size > kMaxEagerBytes}; }
+  void enqueue(Header header, OperationPtr payload);
+  void flush();
+  bool fill(std::byte* to, int64_t size, int64_t& filled);
+  bool begin_frame();
+  bool end_frame(const OnMessage& on_message);
+  bool keep_early(int64_t size);
+
+  const Descriptor socket_;
+  std::atomic<bool> closed_ = false;
+  std::atomic<bool> has_backlog_ = false;
+
+  std::mutex mutex_;
+  std::deque<Frame> outbox_;
+  Queues<OperationPtr> receives_;
+  Queues<OperationPtr> waiting_sends_;
+  Queues<int64_t> early_readies_;
+  Queues<std::vector<std::byte>> early_data_;
+  int64_t early_bytes_ = 0;
+
+  // The frame that is arriving. Only the link's thread sees these.
+  std::vector<std::byte> inbox_;  // Read ahead, so that a short frame takes one system call.
+  std::span<const std::byte> unread_;
+  bool drained_ = false;  // The socket has just given less than was asked for.
+  Header header_{};
+  int64_t header_filled_ = 0;
+  int64_t payload_filled_ = -1;  // -1 until the header is whole.
+  OperationPtr long_receive_;
+  std::vector<std::byte> short_payload_;
+};
+
+}  // namespace lazyshard

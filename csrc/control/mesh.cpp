@@ -1,0 +1,154 @@
+#include "csrc/control/mesh.h"
+
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+
+#include "csrc/control/agreement.h"
+#include "csrc/control/rendezvous.h"
+#include "csrc/control/work_transfer.h"
+#include "csrc/device/no_dispatch_guard.h"
+
+namespace lazyshard {
+namespace {
+
+StorePtr store_for(const MeshDimension& ranks, c10::Device device) {
+  const NoDispatchGuard hidden;
+  return ranks.size() > 1 ? fresh_store(*ranks.group, device) : StorePtr();
+}
+
+StorePtr part_of_store(const StorePtr& store, const std::string& name) {
+  return c10::make_intrusive<c10d::PrefixStore>(name, store);
+}
+
+Channel open_channel(const MeshDimension& ranks, const StorePtr& store, Watchdog& watchdog) {
+  const auto timeout = ranks.group ? timeout_of(*ranks.group) : kProcessGroupDefaultTimeout;
+  std::vector<Descriptor> sockets;
+  if (store) {
+    sockets =
+        connect_ranks(*part_of_store(store, "link"), ranks.rank(), ranks.global_ranks, timeout);
+  }
+  return {std::move(sockets), ranks.rank(), ranks.global_ranks, timeout, watchdog};
+}
+
+}  // namespace
+
+Mesh::Dimension::Dimension(const MeshDimension& ranks, c10::Device device, Watchdog& watchdog)
+    : group(ranks.group),
+      store(store_for(ranks, device)),
+      channel(open_channel(ranks, store, watchdog)) {
+  watchdog.watch(channel);
+}
+
+Mesh::Mesh(const Groups& groups, c10::Device device, WriteLog& log)
+    : log_(log),
+      watchdog_(groups.global_rank(), order_),
+      row_(groups.shard_dim, device, watchdog_),
+      column_(groups.replicate_dim, device, watchdog_) {}
+
+Mesh::~Mesh() {
+  close();
+  if (closed_broken_.value_or(false)) {
+    // gloo's worker may be in a collective that will never end, and its destructor would wait.
+    static_cast<void>(row_.on_host.release());
+    static_cast<void>(column_.on_host.release());
+  }
+}
+
+void Mesh::start() {
+  for (Channel* channel : channels()) {
+    channel->start();
+  }
+}
+
+void Mesh::close() {
+  if (size() > 1 && !closed_broken_) {
+    closed_broken_ = watchdog_.failed();
+    watchdog_.leave();
+    for (Channel* channel : channels()) {
+      channel->close();
+    }
+  }
+}
+
+BackendPtr Mesh::communicator(const Channel& channel, c10::Device device, std::string_view use) {
+  const Dimension& dimension = dimension_of(channel);
+  if (!dimension.store) {
+    return {};
+  }
+  const GroupPtr group = dimension.group.lock();
+  TORCH_CHECK(group, "lazyshard: tensors cannot move to ", device,
+              " once their process group is destroyed.");
+  return private_backend(*group, device,
+                         part_of_store(dimension.store, c10::str(device.type(), "/", use)));
+}
+
+BackendPtr Mesh::host_communicator(const Channel& channel) {
+  Dimension& dimension = dimension_of(channel);
+  if (dimension.store && !dimension.on_host) {
+    lazyshard::first_text(dimension.channel, "");  // gloo would wait for a rank that has failed.
+    dimension.on_host = private_gloo(part_of_store(dimension.store, "host"), channel.rank(),
+                                     channel.size(), channel.timeout());
+  }
+  return dimension.on_host;
+}
+
+void Mesh::reach_barrier(std::string_view topic, int64_t epoch) {
+  watchdog_.set_position(topic, epoch);
+  order_.reach_fence(topic);
+}
+
+FenceVote Mesh::vote(std::string_view topic, uint64_t digest, FenceVote mine) {
+  FenceVote all = lazyshard::vote(shard_dim(), log_, topic, digest, std::move(mine));
+  if (is_replicated()) {
+    all.flags = lazyshard::vote(replicate_dim(), log_, topic, digest, {std::move(all.flags)}).flags;
+  }
+  return all;
+}
+
+void Mesh::broadcast(Span bytes, std::string_view doing) {
+  for (Channel* channel : channels()) {
+    lazyshard::broadcast(*channel, bytes, doing);
+  }
+}
+
+std::string Mesh::first_text(const std::string& text) {
+  return lazyshard::first_text(replicate_dim(), lazyshard::first_text(shard_dim(), text));
+}
+
+std::vector<int64_t> Mesh::all_ranks() {
+  const Channel& row = shard_dim();
+  std::vector<int64_t> ranks(size());
+  for (int place = 0; place < row.size(); ++place) {
+    ranks[replicate_dim().rank() * row.size() + place] = row.global_rank(place);
+  }
+  all_reduce<int64_t>(replicate_dim(), ranks, std::plus(), "for the other rows' ranks");
+  return ranks;
+}
+
+at::Tensor Mesh::sum(at::Tensor tensor) {
+  std::vector<at::Tensor> tensors{std::move(tensor)};
+  for (Channel* channel : channels()) {
+    if (const BackendPtr backend = host_communicator(*channel)) {
+      WorkTransfer transfer(at::kCPU);
+      transfer.add(backend->allreduce(tensors, {.timeout = kNoTimeout}));
+      channel->await(transfer, "for the other ranks' gradients");
+    }
+  }
+  return tensors[0];
+}
+
+std::string Mesh::first_difference(const std::vector<std::string>& lines,
+                                   const Describe& describe) {
+  std::string difference;
+  for (Channel* channel : channels()) {
+    if (channel->size() > 1 && difference.empty()) {
+      difference = lazyshard::first_difference(*channel, lines, [&](auto& first, auto& mine) {
+        return describe(first, channel->global_rank(0), mine);
+      });
+      Channel& crossing = channel == &shard_dim() ? replicate_dim() : shard_dim();
+      difference = lazyshard::first_text(crossing, difference);
+    }
+  }
+  return difference;
+}
+
+}  // namespace lazyshard

@@ -1,0 +1,81 @@
+#pragma once
+
+#include "csrc/control/fence_vote.h"
+#include "csrc/control/groups.h"
+
+// Note [Shards and replicas]
+// The ranks of a context form a 2-D mesh. The ranks of a row (the shard dimension) split each
+// tensor among them, and the rows are copies of one another: full sharding has one row, and
+// no_shard one column. Reads stay within a row. Votes and gradients go along the row, then down the
+// column (the replicate dimension), which reaches every rank.
+
+namespace lazyshard {
+
+// This rank's channels to its row and its column, and the small collectives over the whole mesh.
+class Mesh {
+ public:
+  // Collective.
+  Mesh(const Groups& groups, c10::Device device, WriteLog& log);
+  ~Mesh();
+
+  Channel& shard_dim() { return row_.channel; }
+  const Channel& shard_dim() const { return row_.channel; }
+  Channel& replicate_dim() { return column_.channel; }
+  std::array<Channel*, 2> channels() { return {&row_.channel, &column_.channel}; }
+  Watchdog& watchdog() { return watchdog_; }
+  CollectiveOrder& order() { return order_; }
+
+  int size() const { return row_.channel.size() * column_.channel.size(); }
+  bool is_first() const { return row_.channel.rank() == 0 && column_.channel.rank() == 0; }
+  bool is_replicated() const { return column_.channel.size() > 1; }
+
+  // Starts to listen, once the channels have their subscribers.
+  void start();
+  void close();
+
+  // Collective. A communicator for `device` over the ranks of one of the channels; null if this
+  // rank is alone there. `use` tells several apart.
+  BackendPtr communicator(const Channel& channel, c10::Device device, std::string_view use);
+  // Collective the first time. The same for host memory, whatever the group's backend. The
+  // channel's waits must time its collectives: give them kNoTimeout.
+  BackendPtr host_communicator(const Channel& channel);
+
+  // Before each barrier, so that a wait that cannot end is explained.
+  void reach_barrier(std::string_view topic, int64_t epoch);
+
+  // As their namesakes for one channel. A vote's `progress` and `trace` concern the row alone.
+  FenceVote vote(std::string_view topic, uint64_t digest, FenceVote mine);
+  void broadcast(Span bytes, std::string_view doing);
+  std::string first_text(const std::string& text);
+  // The global ranks, row by row.
+  std::vector<int64_t> all_ranks();
+  // The sum of a host tensor of any size, dense or sparse.
+  at::Tensor sum(at::Tensor tensor);
+
+  using Describe =
+      std::function<std::string(const std::string& first, int first_rank, const std::string& mine)>;
+  std::string first_difference(const std::vector<std::string>& lines, const Describe& describe);
+
+ private:
+  struct Dimension {
+    Dimension(const MeshDimension& ranks, c10::Device device, Watchdog& watchdog);
+
+    const WeakGroup group;
+    const StorePtr store;  // Null if this rank is alone.
+    Channel channel;
+    BackendPtr on_host;
+  };
+
+  Dimension& dimension_of(const Channel& channel) {
+    return &channel == &row_.channel ? row_ : column_;
+  }
+
+  WriteLog& log_;
+  CollectiveOrder order_{log_};
+  Watchdog watchdog_;
+  Dimension row_;
+  Dimension column_;
+  std::optional<bool> closed_broken_;
+};
+
+}  // namespace lazyshard

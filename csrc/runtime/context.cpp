@@ -1,0 +1,247 @@
+#include "csrc/runtime/context.h"
+
+#include <ATen/OpMathType.h>
+
+#include <bit>
+
+#include "csrc/control/agreement.h"
+#include "csrc/device/no_dispatch_guard.h"
+#include "csrc/runtime/runtime.h"
+#include "csrc/store/norms.h"
+#include "csrc/transport/scatter.h"
+#include "csrc/util/hash.h"
+
+namespace lazyshard {
+namespace {
+
+// A model from the meta device starts from its first writes, and each row may have its own seed.
+void match_replicas(Runtime& runtime, const Shard& shard, std::string_view op) {
+  if (shard.init.starting && runtime.mesh.is_replicated()) {
+    vote(runtime.mesh.replicate_dim(), runtime.store, op, shard.id());
+    copy_from_first(runtime.mesh.replicate_dim(), shard.data());
+  }
+}
+
+double all_reduce_statistic(Channel& channel, const Shard& shard, Reduction reduction) {
+  const at::Tensor& part = shard.data();
+  const bool sums = reduction == Reduction::kSum || reduction == Reduction::kMean;
+  const double sign = reduction == Reduction::kMin ? -1 : 1;  // A minimum is a maximum, negated.
+  std::array value{sums ? 0.0 : -INFINITY};
+  if (sums) {
+    value[0] = part.sum(at::toOpMathType(shard.dtype)).item<double>();
+  } else if (part.numel() > 0) {
+    value[0] = sign * (sign > 0 ? part.max() : part.min()).item<double>();
+  }
+  const auto combine = [&](double a, double b) {
+    return sums || std::isnan(a) || std::isnan(b) ? a + b : std::max(a, b);
+  };
+  all_reduce<double>(channel, value, combine, "for the parts of a reduction");
+  return reduction == Reduction::kMean ? value[0] / static_cast<double>(shard.layout.numel())
+                                       : sign * value[0];
+}
+
+}  // namespace
+
+ShardingContext::ShardingContext(const Groups& groups, c10::Device device)
+    : runtime_(std::make_unique<Runtime>(groups, device)) {}
+
+ShardingContext::~ShardingContext() = default;
+
+int ShardingContext::rank() const { return runtime_->channel.rank(); }
+
+int ShardingContext::size() const { return runtime_->channel.size(); }
+
+int ShardingContext::global_rank() const { return runtime_->channel.global_rank(); }
+
+bool ShardingContext::in_scope() const { return runtime_->fences.in_scope(); }
+
+void ShardingContext::pin(PinnableStorage& storage, ShardedStorage& source, c10::ScalarType dtype,
+                          bool writable) {
+  const auto held = runtime_->lock_to_read();
+  Shard& shard = source.shard();
+  if (!runtime_->pins.keeps_address(storage, shard)) {
+    runtime_->refuse_capture(shard.device, "reads", shard.name);
+  }
+  runtime_->fences.count_read(shard);
+  runtime_->edits.look(&shard);
+  runtime_->pins.pin(storage, shard, dtype, writable);
+}
+
+void ShardingContext::unpin(PinnableStorage& storage, ShardedStorage& source) {
+  runtime_->lock.lock_to_read();
+  const std::lock_guard held(runtime_->lock, std::adopt_lock);
+  runtime_->pins.unpin(storage, source.shard());
+}
+
+c10::intrusive_ptr<CastStorage> ShardingContext::cast(ShardedStorage& source, c10::ScalarType dtype,
+                                                      bool follows) {
+  const auto held = runtime_->lock_to_read();
+  auto cast = c10::make_intrusive<CastStorage>(source, dtype, follows);
+  if (!follows) {
+    runtime_->casts.add(cast);
+  }
+  return cast;
+}
+
+void ShardingContext::make_plain(CastStorage& cast) {
+  const auto held = is_in_signal_handler() ? runtime_->lock_to_read() : runtime_->lock_to_write();
+  runtime_->casts.make_plain(cast);
+}
+
+at::Tensor ShardingContext::copy_of(ShardedStorage& storage) {
+  const auto held = runtime_->lock_to_read();
+  const NoDispatchGuard hidden;
+  Shard& shard = storage.shard();
+  if (!runtime_->pins.stays_in_place(shard)) {
+    runtime_->refuse_capture(shard.device, "reads", shard.name);
+  }
+  runtime_->fences.count_read(shard);
+  runtime_->edits.look(&shard);
+  return runtime_->pins.copy_of(shard);
+}
+
+std::vector<double> ShardingContext::norms(Storages storages, double order) {
+  const auto held = runtime_->lock_to_read();
+  const NoDispatchGuard hidden;
+  std::vector<Shard*> unknown;
+  std::vector<std::optional<double>> known;
+  for (const ShardedStorage* storage : storages) {
+    Shard& shard = storage->shard();
+    runtime_->refuse_capture(shard.device, "takes the norm of", shard.name);
+    runtime_->edits.look(&shard);
+    if (order == 2 && shard.gather.is_gradient) {
+      runtime_->wants_gradient_norms = true;
+    }
+    if (!known.emplace_back(order == 2 ? shard.norm() : std::nullopt)) {
+      unknown.push_back(&shard);
+    }
+  }
+  const std::vector<double> answers = runtime_->gathers.request_norms(unknown, order);
+  std::vector<double> norms;
+  norms.reserve(known.size());
+  auto answer = answers.begin();
+  for (const std::optional<double>& norm : known) {
+    norms.push_back(norm ? *norm : *answer++);
+  }
+  return norms;
+}
+
+void ShardingContext::verify(Storages storages) {
+  const auto held = runtime_->lock_to_read();
+  const NoDispatchGuard hidden;
+  std::vector<Shard*> written;
+  for (const ShardedStorage* storage : storages) {
+    if (!storage->shard().is_settled()) {
+      written.push_back(&storage->shard());
+    }
+  }
+  runtime_->gathers.request_norms(written, ReadRequest::kVersionsOnly);
+}
+
+// Gathered data is recorded on the streams that read it anyway, so this concerns the shard.
+void ShardingContext::record_stream(ShardedStorage& storage, c10::Stream stream) {
+  if (!storage.meta().offloaded) {
+    const auto held = runtime_->lock_to_write();
+    const NoDispatchGuard hidden;
+    storage.shard().data().record_stream(stream);
+  }
+}
+
+at::Tensor ShardingContext::create(ShardPtr shard, c10::IntArrayRef sizes, c10::IntArrayRef strides,
+                                   std::string_view op, const OperandHashes& operands,
+                                   size_t item) {
+  const auto held = runtime_->lock_to_write();
+  const NoDispatchGuard hidden;
+  runtime_->watchdog.check();
+  runtime_->refuse_capture(shard->device, "makes", shard->name);
+  if (!shard->device.is_cpu()) {
+    runtime_->accelerator = shard->device;
+  }
+  runtime_->store.add(shard, /*temporary=*/in_scope(), op, operands, item);
+  runtime_->server.catch_up();
+  const c10::ScalarType dtype = shard->dtype;
+  return make_lazy_tensor(
+      c10::Storage(c10::make_intrusive<ShardedStorage>(shared_from_this(), std::move(shard))),
+      dtype, sizes, strides);
+}
+
+void ShardingContext::write(Storages targets, std::string_view op, const OperandHashes& operands,
+                            c10::function_ref<void()> body) {
+  Runtime& runtime = *runtime_;
+  const auto held = runtime.lock_to_write();
+  const NoDispatchGuard hidden;
+  runtime.watchdog.check();
+  if (!targets.empty()) {
+    runtime.refuse_capture(targets.front()->device(), "writes to", targets.front()->meta().name);
+  }
+  const bool scoped = in_scope();
+  std::vector<StoredShard*> shards;
+  for (const ShardedStorage* target : targets) {
+    Shard& shard = target->shard();
+    TORCH_CHECK(!shard.is_being_written(), "lazyshard: rank ", global_rank(), " wrote to ",
+                shard.name,
+                " while backward() was adding to it. Return that term from the backward, or set "
+                ".grad to None before each backward().");
+    runtime.edits.look(&shard);
+    runtime.casts.make_plain(shard);
+    runtime.fences.count_retired(scoped ? 0 : shard.chunk_bytes());
+    shard.init.follows_origin = false;
+    shards.push_back(&shard);
+  }
+  const Phase phase = runtime.epoch.phase;
+  const bool fenced = runtime.fences.has_retired_too_much();
+  if (fenced) {
+    runtime.fences.fence(op, Phase::kScope);
+  }
+  if (size() == 1) {
+    runtime.gathers.await_all();  // Nobody else reads, so the write goes in place.
+  }
+  std::exception_ptr error;
+  try {
+    runtime.store.begin_write(shards, op, /*in_place=*/scoped || fenced || size() == 1, operands);
+    body();
+    for (const ShardedStorage* target : targets) {
+      match_replicas(runtime, target->shard(), op);
+    }
+  } catch (...) {
+    error = std::current_exception();
+    runtime.store.fail_write(shards);
+  }
+  runtime.end_write(shards);
+  if (fenced && !scoped && !runtime.watchdog.failed()) {
+    runtime.fences.fence("the end of a write", phase);
+  }
+  if (error) {
+    std::rethrow_exception(error);
+  }
+  for (ShardedStorage* target : targets) {
+    runtime.pins.after_write(*target, scoped);
+  }
+}
+
+std::vector<double> ShardingContext::reduce(std::string_view op, Storages storages,
+                                            Reduction reduction, double order) {
+  const auto held = runtime_->lock_to_write();
+  std::vector<StoredShard*> shards;
+  uint64_t which = 0;
+  for (const ShardedStorage* storage : storages) {
+    which = mix(which, shards.emplace_back(&storage->shard())->id());
+  }
+  runtime_->fences.agree(c10::str(op, " of ", shards[0]->name),
+                         mix(which, std::bit_cast<uint64_t>(order)));
+  if (reduction == Reduction::kNorm) {
+    return all_reduce_norms(runtime_->channel, shards, order);
+  }
+  return {all_reduce_statistic(runtime_->channel, storages[0]->shard(), reduction)};
+}
+
+float ShardingContext::max_over_ranks(std::string_view op, float value) {
+  const auto held = runtime_->lock_to_write();
+  runtime_->fences.agree(op, 1);
+  all_reduce<float>(
+      runtime_->channel, {&value, 1}, [](float a, float b) { return std::max(a, b); },
+      "for the other ranks' overflow checks");
+  return value;
+}
+
+}  // namespace lazyshard

@@ -1,0 +1,280 @@
+#include "csrc/runtime/fences.h"
+
+#include <c10/util/ScopeExit.h>
+#include <pthread.h>
+
+#include "csrc/control/work_transfer.h"
+#include "csrc/device/no_dispatch_guard.h"
+#include "csrc/runtime/origins.h"
+#include "csrc/runtime/runtime.h"
+#include "csrc/util/hash.h"
+#include "csrc/util/profiler_scope.h"
+
+namespace lazyshard {
+namespace {
+
+// What a fence itself asks of the ranks. These flags follow the caller's.
+struct FenceFlags {
+  bool away_from_home;
+  bool edited;
+  std::vector<bool> held;
+
+  void append_to(std::vector<bool>& flags) const {
+    flags.insert(flags.end(), {away_from_home, edited});
+    flags.insert(flags.end(), held.begin(), held.end());
+  }
+  static FenceFlags split_from(std::vector<bool>& flags, ptrdiff_t callers) {
+    FenceFlags own{flags[callers], flags[callers + 1], {flags.begin() + callers + 2, flags.end()}};
+    flags.resize(callers);
+    return own;
+  }
+};
+
+}  // namespace
+
+std::vector<bool> Fences::fence(std::string_view topic, Phase next, std::vector<bool> flags) {
+  const auto held = runtime_.lock_to_write();
+  const NoDispatchGuard hidden;
+  const ProfilerScope fencing("fence at", topic);
+  runtime_.watchdog.check();
+  runtime_.refuse_capture(runtime_.accelerator, "is at", topic);
+  return runtime_.watchdog.or_fail(topic, [&] { return end_epoch(topic, next, std::move(flags)); });
+}
+
+std::vector<bool> Fences::end_epoch(std::string_view topic, Phase next, std::vector<bool> flags) {
+  ShardStore& store = runtime_.store;
+  Epoch& epoch = runtime_.epoch;
+  const auto& transports = runtime_.transports.all();
+
+  // This rank's reads end, and it says where it stands.
+  FenceVote votes;
+  if (!epoch.paused) {
+    votes.trace = runtime_.prefetcher.end_epoch();
+    runtime_.pins.end_epoch();
+  }
+  runtime_.gathers.await_all();
+  release_origins();
+  const bool edited = runtime_.edits.take_news();
+  ShardStore::Holdings holdings = store.holdings();
+  const auto callers = std::ssize(flags);
+  FenceFlags{holdings.away_from_home, edited, std::move(holdings.held)}.append_to(flags);
+  votes.flags = std::move(flags);
+  barrier(topic, [&] {
+    if (topic != kStep) {
+      digest_device_hashes();
+    }
+    for (size_t index = 0; index < transports.size(); ++index) {
+      votes.progress.at(index) = transports[index]->progress();
+    }
+    votes = runtime_.mesh.vote(topic, store.digest(), std::move(votes));
+  });
+  const FenceFlags any = FenceFlags::split_from(votes.flags, callers);
+
+  // Every rank's reads end, and then the homes may change.
+  bool shares_homes = false;
+  for (size_t index = 0; index < transports.size(); ++index) {
+    if (epoch.paused) {
+      transports[index]->pause(votes.progress[index]);
+    } else {
+      transports[index]->drain(votes.progress[index]);
+    }
+    shares_homes = shares_homes || transports[index]->traits.shares_homes;
+  }
+  if (any.edited) {
+    store.invalidate_caches();
+  }
+  store.settle(any.held, epoch.paused);
+  if (shares_homes && any.away_from_home && next != Phase::kScope) {
+    agree("the return of shards to shared memory", 0);
+  }
+
+  retired_bytes_ = 0;
+  store.start_epoch();
+  if (!epoch.paused) {
+    if (votes.trace) {
+      runtime_.prefetcher.keep_trace();
+    }
+    drop_unused_models();
+    epoch = {next, epoch.phase == Phase::kBackward && next == Phase::kForward};
+    runtime_.prefetcher.begin_epoch(store.epoch());
+  }
+  runtime_.server.catch_up();
+  return std::move(votes.flags);
+}
+
+void Fences::barrier(std::string_view topic, c10::function_ref<void()> vote) {
+  runtime_.store.reach_barrier();
+  runtime_.server.catch_up();
+  runtime_.mesh.reach_barrier(topic, runtime_.store.epoch());
+  vote();
+  runtime_.mesh.order().pass_fence();
+  runtime_.store.pass_barrier();
+}
+
+// See Note [Fingerprints].
+void Fences::digest_device_hashes() {
+  if (StreamPoint point = runtime_.store.last_device_hash()) {
+    WorkTransfer copies(runtime_.accelerator);
+    copies.then([&] { return point; });
+    runtime_.channel.await(copies, "for its device");
+    runtime_.store.digest_device_hashes();
+  }
+}
+
+void Fences::drop_unused_models() {
+  std::erase_if(runtime_.models, [&](const std::unique_ptr<Model>& model) {
+    if (model->units.front()->layout.view.defined()) {
+      model->cache->clear();  // It only stands in until written shards are home again.
+    }
+    if (model->is_in_use()) {
+      return false;
+    }
+    for (const auto& unit : model->units) {
+      runtime_.prefetcher.forget(*unit);
+    }
+    return true;
+  });
+}
+
+void Fences::agree(std::string_view op, uint64_t value) {
+  barrier(op,
+          [&] { vote(runtime_.channel, runtime_.store, op, mix(runtime_.store.digest(), value)); });
+}
+
+bool Fences::is_alike(std::string_view op, uint64_t value) {
+  constexpr size_t kBits = 64;
+  const auto held = runtime_.lock_to_write();
+  std::vector<bool> flags;  // Whether some rank has each bit set, and whether some has it clear.
+  for (size_t bit = 0; bit < kBits; ++bit) {
+    const bool set = (value >> bit & 1U) != 0;
+    flags.insert(flags.end(), {set, !set});
+  }
+  barrier(op, [&] { flags = runtime_.mesh.vote(op, runtime_.store.digest(), {flags}).flags; });
+  return std::ranges::count(flags, true) == kBits;
+}
+
+// In a scope the others may be waiting for this rank's part of some other work, so they agree
+// first.
+void Fences::before_collective(std::string_view op, c10::function_ref<std::vector<int>()> ranks) {
+  if (!(in_scope() || runtime_.edits.is_busy()) || !runtime_.mesh.order().is_fence_thread()) {
+    return;
+  }
+  const auto held = runtime_.lock_to_write();
+  const NoDispatchGuard hidden;
+  runtime_.edits.announce();
+  if (const Channel& row = runtime_.channel; in_scope() && row.size() > 1) {
+    const std::vector<int> members = ranks();
+    const auto takes_part = [&](int peer) {
+      return std::ranges::find(members, row.global_rank(peer)) != members.end();
+    };
+    if (std::ranges::all_of(row.peers(), takes_part)) {
+      agree(c10::str("the program's own ", op), 0);
+    }
+  }
+}
+
+void Fences::retire(int64_t bytes) {
+  constexpr int64_t kBookkeeping = 1024;
+  const auto held = runtime_.lock_to_write();
+  count_retired(bytes + kBookkeeping);
+  if (has_retired_too_much()) {
+    fence("an assignment", runtime_.epoch.phase);
+  }
+}
+
+void Fences::own_scope() {
+  scope_thread_ = std::this_thread::get_id();
+  pthread_getcpuclockid(pthread_self(), &scope_clock_);
+}
+
+void Fences::enter_scope(std::string_view topic) {
+  const auto held = runtime_.lock_to_write();
+  TORCH_CHECK(
+      scope_depth_ == 0 || in_scope(), "lazyshard: two threads of rank ",
+      runtime_.channel.global_rank(),
+      " are in an optimizer step or collective scope at once. Run them one after the other.");
+  if (scope_depth_ == 0) {
+    runtime_.casts.make_all_plain();  // Inside, no rank may read alone.
+    fence(topic, Phase::kScope);
+    own_scope();
+    runtime_.store.set_in_scope(true);
+  }
+  ++scope_depth_;
+}
+
+void Fences::leave_scope(bool completed) {
+  const auto held = runtime_.lock_to_write();
+  TORCH_CHECK(in_scope(), "lazyshard: rank ", runtime_.channel.global_rank(),
+              " left a collective scope that it had not entered.");
+  if (--scope_depth_ > 0) {
+    return;
+  }
+  scope_thread_ = std::thread::id();
+  const auto written = runtime_.pins.take_written_while_held();
+  const auto end = c10::make_scope_exit([&] {
+    overwriting_ = false;
+    runtime_.store.set_in_scope(false);
+  });
+  if (completed) {
+    fence("the end of a step or collective scope", Phase::kForward);
+    for (const auto& storage : written) {
+      runtime_.pins.after_write(*storage, /*in_scope=*/false);
+    }
+  }
+}
+
+void Fences::pause(std::string_view topic, std::vector<bool> flags,
+                   c10::function_ref<void(const std::vector<bool>&)> body) {
+  {
+    const std::lock_guard held(runtime_.lock);
+    runtime_.epoch.paused = true;
+    scope_depth_ = 1;
+    own_scope();
+  }
+  const auto resume = c10::make_scope_exit([&] {
+    const std::lock_guard held(runtime_.lock);
+    runtime_.epoch.paused = false;
+    scope_depth_ = 0;
+    scope_thread_ = std::thread::id();
+    for (const auto& transport : runtime_.transports.all()) {
+      transport->resume();
+    }
+  });
+  body(fence(topic, Phase::kScope, std::move(flags)));
+}
+
+// In a scope the owners write in place, so the version that another thread asks for may be gone.
+// But a scope whose thread sleeps, or has long written nothing, may be waiting for this very
+// thread. Then the read goes ahead, and versions make it right or an error.
+void Fences::await_end_of_scope() {
+  using Clock = std::chrono::steady_clock;
+  constexpr std::chrono::seconds kAsleep{1};
+  constexpr std::chrono::seconds kIdle{60};
+  if (runtime_.lock.is_nested() || is_in_signal_handler()) {
+    return;
+  }
+  const WithoutGil released;
+  const ShardStore& store = runtime_.store;
+  int64_t writes = -1;
+  timespec used{};
+  Clock::time_point ran;
+  Clock::time_point wrote;
+  while (scope_depth_ > 0 && shared_epoch_ != store.epoch()) {
+    const timespec before = used;
+    clock_gettime(scope_clock_, &used);
+    const Clock::time_point now = Clock::now();
+    if (std::exchange(writes, store.writes()) != store.writes() || overwriting_) {
+      ran = wrote = now;
+    } else if (used.tv_sec != before.tv_sec || used.tv_nsec != before.tv_nsec) {
+      ran = now;
+    }
+    if (now - ran > kAsleep || now - wrote > kIdle) {
+      shared_epoch_ = store.epoch();
+    }
+    runtime_.lock.unlock();
+    std::this_thread::sleep_for(std::chrono::microseconds(200));
+    runtime_.lock.lock_to_read();
+  }
+}
+
+}  // namespace lazyshard

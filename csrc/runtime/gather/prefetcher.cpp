@@ -1,0 +1,139 @@
+#include "csrc/runtime/gather/prefetcher.h"
+
+namespace lazyshard {
+namespace {
+
+constexpr int kPrefetchDepth = 2;  // The default cache leaves room for one.
+constexpr size_t kPrefetchSight = 32;
+
+}  // namespace
+
+bool Prefetcher::acquire(Shard& shard, c10::ScalarType dtype) {
+  if (!gathers_.fits_cache(shard, dtype)) {
+    return false;
+  }
+  Unit& unit = *shard.gather.unit;
+  CacheEntry& entry = unit.entry;
+  const bool moved = current_ != &unit;
+  const bool is_traced = !unit.layout.view.defined();
+  const bool prefetched = entry.unread;
+  const std::optional<size_t> step = moved ? move_to(unit) : std::nullopt;
+  entry.last_use = gathers_.tick();
+
+  // A planned gather may bring another dtype than this reader needs, and then a request follows.
+  int slot = step ? plan().steps()[*step].slot : -1;
+  while (!unit.holds(shard, dtype)) {
+    if (!gathers_.fits_cache(shard, dtype)) {
+      return false;  // While this thread waited, another came to read it in another dtype.
+    }
+    if (Unit* in_the_way = entry.arriving ? &unit : unit.cache->make_room(unit)) {
+      gathers_.await(*in_the_way);
+      continue;
+    }
+    shard.gather.wanted_as = shard.gather.read_in_full ? shard.dtype : dtype;
+    entry.generations[shard.gather.index] = -1;
+    gathers_.start(unit, std::exchange(slot, -1));
+  }
+
+  ++entry.pins;
+  try {
+    if (step) {
+      prefetch_planned();
+    } else if (moved && is_traced && unit.successor[phase()] != nullptr) {
+      try_prefetch(*unit.successor[phase()], -1, {});
+    }
+    gathers_.await(unit);
+  } catch (...) {
+    release(unit);
+    throw;
+  }
+  if (std::exchange(entry.unread, false) && is_traced) {
+    unit.counters->prefetched_gathers += prefetched ? 1 : 0;
+    trace_.record_gather();
+  }
+  return true;
+}
+
+void Prefetcher::release(Unit& unit) {
+  if (--unit.entry.pins == 0 && unit.entry.offset < 0 && !unit.entry.arriving) {
+    unit.cache->evict(unit);
+  }
+}
+
+// Returns the step of the plan that this is, if any.
+std::optional<size_t> Prefetcher::move_to(Unit& unit) {
+  if (current_ != nullptr && current_->cache == unit.cache) {
+    current_->successor[phase()] = &unit;
+  }
+  current_ = &unit;
+  if (unit.layout.view.defined()) {
+    return std::nullopt;
+  }
+  trace_.record(unit);
+  const std::optional<size_t> step = plan().find(unit, cursor_);
+  cursor_ = step ? *step + 1 : cursor_;
+  return step;
+}
+
+// False if there is no room.
+bool Prefetcher::try_prefetch(Unit& unit, int slot, std::span<const Unit* const> needed_sooner) {
+  const auto may_evict = [&](const Unit& other) {
+    return !other.entry.arriving && std::ranges::find(needed_sooner, &other) == needed_sooner.end();
+  };
+  if (unit.entry.arriving || unit.entry.pins > 0) {
+    return true;
+  }
+  if (!unit.entry.buffer.defined() && !unit.cache->admit(unit, may_evict)) {
+    return false;
+  }
+  unit.entry.last_use = gathers_.tick();
+  gathers_.start(unit, slot);
+  return true;
+}
+
+void Prefetcher::prefetch_planned() {
+  const auto ahead = plan().steps().subspan(cursor_);
+  std::vector<const Unit*> needed_sooner;
+  int depth = 0;
+  for (const auto& [unit, slot] : ahead.first(std::min(ahead.size(), kPrefetchSight))) {
+    if (slot >= 0 && (!try_prefetch(*unit, slot, needed_sooner) || ++depth == kPrefetchDepth)) {
+      return;
+    }
+    needed_sooner.push_back(unit);
+  }
+}
+
+std::optional<uint64_t> Prefetcher::end_epoch() {
+  gathers_.disown_prefetches();
+  current_ = nullptr;
+  return trace_.empty() ? std::nullopt : std::optional(trace_.hash());
+}
+
+void Prefetcher::keep_trace() {
+  plan() = std::move(trace_);
+  plan().fix();
+}
+
+void Prefetcher::forget(const Unit& unit) {
+  for (Plan& plan : plans_) {
+    plan.forget(unit);
+  }
+}
+
+void Prefetcher::begin_epoch(int64_t number) {
+  trace_ = {};
+  cursor_ = 0;
+  for (const auto& [unit, slot] : plan().steps()) {
+    if (slot >= 0) {
+      unit->layout.refresh();
+    }
+  }
+  for (const auto& transport : transports_.all()) {
+    transport->begin_epoch(number, plan().slots_of(*transport));
+  }
+  if (epoch_.phase == Phase::kBackward) {  // A forward may not come; a backward has begun.
+    prefetch_planned();
+  }
+}
+
+}  // namespace lazyshard

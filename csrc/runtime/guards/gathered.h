@@ -1,0 +1,30 @@
+#pragma once
+
+#include "csrc/runtime/guards/guard.h"
+#include "csrc/runtime/pin.h"
+
+namespace lazyshard {
+
+// Keeps tensors whole on this rank, in scratch copies, for code that reads raw pointers.
+class Gathered final : public Guard {
+ public:
+  // A `watched` tensor comes alone, and must be lazy. If its copy has changed by the end, other
+  // than through an op, that fails the job.
+  Gathered(std::vector<at::Tensor> tensors, bool watched)
+      : tensors_(std::move(tensors)), watched_(watched) {}
+
+  void enter() override;
+  void leave(bool completed) override;
+
+ private:
+  std::pair<int64_t, uint64_t> look() const;
+
+  std::vector<at::Tensor> tensors_;  // Until it is entered. The pins hold their storages alone.
+  const bool watched_;
+  std::vector<Pin> pins_;
+  const PinnableStorage* storage_ = nullptr;  // The watched one,
+  const ShardedStorage* source_ = nullptr;    // and what it shows.
+  std::pair<int64_t, uint64_t> before_;
+};
+
+}  // namespace lazyshard

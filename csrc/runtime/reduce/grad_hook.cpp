@@ -1,0 +1,86 @@
+#include "csrc/runtime/reduce/grad_hook.h"
+
+#include "csrc/device/no_dispatch_guard.h"
+#include "csrc/device/streams.h"
+#include "csrc/runtime/reduce/parameters.h"
+
+namespace lazyshard {
+
+namespace autograd = torch::autograd;
+
+class GradHook::Hook : public autograd::FunctionPreHook {
+ public:
+  explicit Hook(Receiver receiver) : receiver_(std::move(receiver)) {}
+
+  autograd::variable_list operator()(const autograd::variable_list& grads) override {
+    at::Tensor narrow = std::exchange(handed_over, {});
+    if (narrow.defined()) {
+      streams.overtake(narrow.device());
+    }
+    if (narrow.defined() && grads[0].defined()) {
+      const NoDispatchGuard hidden;
+      add_gradient(narrow, grads[0]);
+    }
+    if (narrow.defined() || grads[0].defined()) {
+      receiver_(narrow.defined() ? narrow : grads[0]);
+    }
+    return {at::Tensor()};
+  }
+
+  at::Tensor handed_over;
+  StreamUses streams;
+
+ private:
+  Receiver receiver_;
+};
+
+GradHook::GradHook(const at::Tensor& leaf, Receiver receiver)
+    : leaf_(leaf),
+      accumulator_(compat::grad_accumulator(leaf)),
+      held_back_(std::move(compat::post_accumulate_hook(leaf))) {
+  auto hook = std::make_unique<Hook>(std::move(receiver));
+  hook_ = hook.get();
+  accumulator_->add_pre_hook(std::move(hook));
+}
+
+GradHook::~GradHook() {
+  std::erase_if(accumulator_->pre_hooks(), [&](const auto& hook) { return hook.get() == hook_; });
+  if (held_back_) {
+    compat::post_accumulate_hook(leaf_) = std::move(held_back_);
+  }
+}
+
+bool GradHook::hand_over(autograd::Node& accumulator, const at::Tensor& grad) {
+  auto& hooks = accumulator.pre_hooks();
+  auto* hook = hooks.size() == 1 ? dynamic_cast<Hook*>(hooks.front().get()) : nullptr;
+  if (hook == nullptr || !accumulator.tensor_pre_hooks().empty() || c10::GradMode::is_enabled() ||
+      compat::backward_captures_gradients()) {
+    return false;
+  }
+  const NoDispatchGuard hidden;
+  hook->streams.overtake(grad.device());
+  add_gradient(hook->handed_over, grad);
+  return true;
+}
+
+bool has_accumulation_hook(const at::Tensor& leaf) {
+  const auto* hook = compat::post_accumulate_hook(leaf).get();
+  return hook != nullptr && dynamic_cast<const StrayBackwardCheck*>(hook) == nullptr;
+}
+
+void run_accumulation_hook(const at::Tensor& leaf) {
+  if (has_accumulation_hook(leaf)) {
+    const c10::AutoGradMode as_in_backward(false);
+    (*compat::post_accumulate_hook(leaf))(leaf);
+  }
+}
+
+void add_gradient(at::Tensor& sum, const at::Tensor& more) {
+  if (sum.defined()) {
+    record_current_stream(sum);
+    record_current_stream(more);
+  }
+  sum = sum.defined() ? sum + more : more;
+}
+
+}  // namespace lazyshard

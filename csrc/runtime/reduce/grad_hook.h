@@ -1,0 +1,38 @@
+#pragma once
+
+#include "csrc/compat/autograd.h"
+
+namespace lazyshard {
+
+// Takes a leaf's dense gradients away from autograd for as long as it lives, so that autograd
+// accumulates nothing and runs no post-accumulate hook.
+class GradHook {
+ public:
+  using Receiver = std::function<void(const at::Tensor& grad)>;
+
+  GradHook(const at::Tensor& leaf, Receiver receiver);
+  ~GradHook();
+  GradHook(const GradHook&) = delete;
+  GradHook& operator=(const GradHook&) = delete;
+
+  // Gives a gradient to the GradHook of `accumulator`, if it has one and nothing else would have
+  // seen the gradient on its way there. Autograd would first widen it to the leaf's dtype.
+  static bool hand_over(torch::autograd::Node& accumulator, const at::Tensor& grad);
+
+ private:
+  class Hook;
+
+  at::Tensor leaf_;
+  compat::NodePtr accumulator_;
+  const torch::autograd::FunctionPreHook* hook_;
+  std::unique_ptr<torch::autograd::PostAccumulateGradHook> held_back_;
+};
+
+// Whether the user has put a post-accumulate hook on `leaf`, and a call of it if so.
+bool has_accumulation_hook(const at::Tensor& leaf);
+void run_accumulation_hook(const at::Tensor& leaf);
+
+// Adds `more` to `sum`, which may be undefined.
+void add_gradient(at::Tensor& sum, const at::Tensor& more);
+
+}  // namespace lazyshard

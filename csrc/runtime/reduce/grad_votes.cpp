@@ -1,0 +1,187 @@
+#include "csrc/runtime/reduce/grad_votes.h"
+
+#include <c10/util/flat_hash_map.h>
+
+#include <numeric>
+
+#include "csrc/runtime/origins.h"
+#include "csrc/runtime/runtime.h"
+#include "csrc/tensor/geometry.h"
+
+namespace lazyshard {
+namespace {
+
+namespace autograd = torch::autograd;
+
+// What each rank says of each leaf at the first fence.
+enum Opening {
+  kAlive,
+  kMissing,
+  kExpected,
+  kKeepsGrad,
+  kLacksGrad,
+  kLocal,
+  kSynced,
+  kStepsLast,
+  kOpeningFlags
+};
+
+ska::flat_hash_set<const autograd::Node*> reachable_nodes(c10::ArrayRef<at::Tensor> roots) {
+  ska::flat_hash_set<const autograd::Node*> seen;
+  std::vector<const autograd::Node*> todo;
+  const auto visit = [&](const autograd::Node* node) {
+    if (node != nullptr && seen.insert(node).second) {
+      todo.push_back(node);
+    }
+  };
+  for (const at::Tensor& root : roots) {
+    visit(root.grad_fn().get());
+  }
+  while (!todo.empty()) {
+    const autograd::Node* node = todo.back();
+    todo.pop_back();
+    for (const autograd::Edge& edge : node->next_edges()) {
+      visit(edge.function.get());
+    }
+  }
+  return seen;
+}
+
+// What this rank knows of each parameter, in the order in which the context lists them.
+std::vector<Leaf> survey(Runtime& runtime, const Backward& backward) {
+  const auto graph = reachable_nodes(backward.roots);
+  // A reentrant checkpoint may bring more of a gradient that seems complete.
+  const bool nests = !backward.stepped.empty() && std::ranges::any_of(graph, [](const auto* node) {
+    return compat::may_nest_backward(*node);
+  });
+  std::vector<Leaf> leaves;
+  leaves.reserve(runtime.parameters.entries().size());
+  for (const Parameters::Entry& entry : runtime.parameters.entries()) {
+    Leaf& leaf = leaves.emplace_back();
+    const at::Tensor tensor(entry.lock());
+    if (!is_whole_view(tensor) || &Runtime::of(*ShardedStorage::of(tensor)) != &runtime) {
+      continue;
+    }
+    leaf.tensor = tensor;
+    leaf.shard = ShardedStorage::of(tensor)->shared_shard();
+    Shard& shard = *leaf.shard;
+    shard.init.end_start();
+    check_origin(*ShardedStorage::of(tensor));
+    shard.init.follows_origin = shard.init.follows_origin && tensor.requires_grad();
+    leaf.gradient.parameter = &shard;
+    leaf.gradient.dtype = shard.dtype;
+    leaf.gradient.transport = shard.gather.unit != nullptr ? shard.gather.unit->transport : nullptr;
+    if (!tensor.is_leaf()) {
+      continue;
+    }
+    const at::Tensor& grad = tensor.grad();
+    leaf.look_at_grad();
+    leaf.gradient.dtype =
+        tensor.grad_dtype().value_or(grad.defined() ? grad.scalar_type() : shard.dtype);
+    if (leaf.gradient.dtype != shard.dtype) {
+      runtime.store.expect_alike(shard, "the choice of grad_dtype",
+                                 static_cast<uint64_t>(leaf.gradient.dtype));
+    }
+    if (!shard.grad.unsynced) {  // Autograd's own gradients may be views of one another.
+      shard.grad.is_aliased = grad.defined() && is_ordinary(grad) && source_of(grad) == nullptr &&
+                              grad.is_non_overlapping_and_dense() && grad.storage().use_count() > 1;
+    }
+    leaf.local = tensor.requires_grad() && backward.local.contains(tensor.unsafeGetTensorImpl());
+    leaf.arrived = !leaf.local && shard.grad.unsynced && grad.defined();
+    if (!tensor.requires_grad() || leaf.local) {
+      continue;
+    }
+    // A parameter that was read but is in no graph may be in a reentrant checkpoint.
+    const auto existing = compat::existing_grad_accumulator(tensor);
+    leaf.gradient.awaited = existing ? graph.count(existing.get()) > 0 : shard.gather.used;
+    // With several parameters on one storage, the backward may have finished with only one.
+    leaf.steps_early = backward.stepped.contains(tensor.unsafeGetTensorImpl()) &&
+                       !shard.grad.comes_late.value_or(nests) && !shard.grad.tied &&
+                       !shard.grad.is_aliased && !has_accumulation_hook(tensor);
+    if (lines_up(grad, tensor) && grad.scalar_type() == leaf.gradient.dtype) {
+      leaf.kept = grad;
+    }
+  }
+  return leaves;
+}
+
+// The reverse of the order in which the forward first read the parameters, then those that are
+// gone.
+std::vector<int32_t> arrival_order(const std::vector<Leaf>& leaves) {
+  std::vector<int32_t> order(leaves.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater<>(), [&](int32_t index) {
+    return leaves[index].shard ? leaves[index].shard->gather.first_use : -1;
+  });
+  return order;
+}
+
+}  // namespace
+
+std::vector<Leaf> vote_on_leaves(Runtime& runtime, const Backward& backward) {
+  const auto held = runtime.lock_to_write();
+  std::vector<Leaf> leaves = survey(runtime, backward);
+  std::vector<bool> flags;
+  for (const Leaf& leaf : leaves) {
+    const bool alive = leaf.tensor.defined();
+    flags.insert(flags.end(),
+                 {alive, !alive, leaf.gradient.awaited || leaf.arrived, leaf.kept.defined(),
+                  !leaf.kept.defined(), leaf.local, alive && !leaf.local, !leaf.steps_early});
+  }
+  std::vector<int32_t> order = arrival_order(leaves);
+  flags.push_back(runtime.mesh.is_first() && !std::ranges::is_sorted(order));
+  flags = runtime.fences.fence(kBackward, Phase::kBackward, std::move(flags));
+
+  const bool reorders = flags.back();  // Reductions follow the first rank's order.
+  if (reorders) {
+    runtime.mesh.broadcast({reinterpret_cast<std::byte*>(order.data()), std::ssize(order) * 4},
+                           "for the order of gradients");
+  } else {
+    std::iota(order.begin(), order.end(), 0);
+  }
+  std::erase_if(order, [&](int32_t index) { return !flags[index * kOpeningFlags + kAlive]; });
+  if (reorders || order.size() < leaves.size()) {
+    runtime.parameters.rearrange(order);
+  }
+  std::vector<Leaf> ordered;
+  ordered.reserve(order.size());
+  for (const int32_t index : order) {
+    Leaf& leaf = ordered.emplace_back(std::move(leaves[index]));
+    const auto any = [&](Opening flag) -> bool { return flags[index * kOpeningFlags + flag]; };
+    if (any(kLocal) && any(kSynced)) {
+      fail_over(runtime, leaf, leaf.local, " is under no_sync on rank ",
+                ", but not on every rank. Use no_sync alike on all.");
+    }
+    leaf.planned = any(kExpected) && !any(kMissing);
+    leaf.missing_somewhere = any(kMissing);
+    leaf.grads_differ = any(kKeepsGrad) && any(kLacksGrad);
+    leaf.steps_early = leaf.planned && !any(kStepsLast);
+  }
+  return ordered;
+}
+
+std::vector<bool> GradVotes::cast(Leaves leaves, bool wants_norms, bool failed) {
+  std::vector<bool> flags{!wants_norms, failed};
+  for (const Leaf* leaf : leaves) {
+    flags.insert(flags.end(),
+                 {leaf->arrived, leaf->late.defined() || leaf->written, leaf->disturbed});
+  }
+  return flags;
+}
+
+GradVotes::GradVotes(const std::vector<bool>& flags)
+    : all_want_norms(!flags[0]), any_failed(flags[1]) {
+  for (size_t next = 2; next < flags.size(); next += 3) {
+    leaves.push_back({flags[next], flags[next + 1], flags[next + 2]});
+  }
+}
+
+void fail_over(Runtime& runtime, const Leaf& leaf, bool odd, std::string_view before,
+               std::string_view after) {
+  const std::string who =
+      runtime.mesh.first_text(odd ? std::to_string(runtime.channel.global_rank()) : "");
+  const std::string name = runtime.mesh.first_text(leaf.shard ? leaf.shard->name : "");
+  runtime.watchdog.fail(c10::str(name, before, who, after), Fault::kDisagreement);
+}
+
+}  // namespace lazyshard

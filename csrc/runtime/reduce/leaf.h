@@ -1,0 +1,52 @@
+#pragma once
+
+#include "csrc/runtime/reduce/grad_hook.h"
+#include "csrc/runtime/reduce/reducer.h"
+
+namespace lazyshard {
+
+constexpr std::string_view kBackward = "backward()";
+
+// One sharded parameter's part in one backward.
+struct Leaf {
+  // Returns whether the program has assigned or written `.grad` since the last look.
+  bool look_at_grad() {
+    const at::Tensor& grad = tensor.grad();
+    const uint32_t version = grad.defined() && !grad.is_inference() ? grad._version() : 0;
+    const bool changed = !grad.is_same(found) || version != found_version;
+    found = grad;
+    found_version = version;
+    return changed;
+  }
+
+  at::Tensor tensor;  // Undefined if this rank has dropped or unsharded it.
+  ShardPtr shard;
+
+  // What the ranks have agreed at the start.
+  bool local = false;    // It is under no_sync.
+  bool planned = false;  // It has a place in the buckets.
+  bool steps_early = false;
+  bool missing_somewhere = false;
+  bool grads_differ = false;  // Some ranks have a `kept`, and some do not.
+
+  // The new gradient.
+  std::unique_ptr<GradHook> hook;
+  Gradient gradient;
+  at::Tensor late;  // What came after its bucket had left.
+  int arrivals = 0;
+  bool arrived = false;
+  bool stepped = false;
+
+  // What was in `.grad`.
+  at::Tensor kept;                      // The sharded one that this backward adds to,
+  StoredShard* accumulating = nullptr;  // and its shard, while that write is open.
+  at::Tensor found;                     // `.grad` as this backward last saw it,
+  uint32_t found_version = 0;
+  bool taken = false;      // whether that is part of the average,
+  bool disturbed = false;  // and whether the program has changed it since.
+  bool written = false;    // No rank expected a gradient, and the backward has assigned one.
+};
+
+using Leaves = std::span<Leaf* const>;
+
+}  // namespace lazyshard

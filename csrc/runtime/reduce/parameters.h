@@ -1,0 +1,36 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <torch/csrc/autograd/function_hook.h>
+
+#include <span>
+#include <unordered_set>
+
+namespace lazyshard {
+
+// The leaves whose gradients are averaged, in an order that all ranks share. It does not keep them
+// alive; one that is gone everywhere is dropped at the next backward.
+class Parameters {
+ public:
+  using Entry = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
+
+  void add(const at::Tensor& tensor);
+  bool contains(const at::Tensor& tensor) const {
+    return index_.contains(tensor.unsafeGetTensorImpl());
+  }
+  // Keeps the entries at `positions`, in that order.
+  void rearrange(std::span<const int32_t> positions);
+  const std::vector<Entry>& entries() const { return entries_; }
+
+ private:
+  std::vector<Entry> entries_;
+  std::unordered_set<const c10::TensorImpl*> index_;
+};
+
+// Fires only if autograd itself accumulates into a sharded parameter, which means that backward
+// ran outside a BackwardPass and the gradient is one rank's alone.
+struct StrayBackwardCheck : torch::autograd::PostAccumulateGradHook {
+  void operator()(const at::Tensor& tensor) override;
+};
+
+}  // namespace lazyshard

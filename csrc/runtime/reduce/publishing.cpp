@@ -1,0 +1,104 @@
+#include "csrc/runtime/reduce/publishing.h"
+
+#include "csrc/runtime/runtime.h"
+#include "csrc/runtime/tensors.h"
+#include "csrc/store/norms.h"
+#include "csrc/tensor/geometry.h"
+
+namespace lazyshard {
+namespace {
+
+bool is_writable(const at::Tensor& grad) {
+  return grad.defined() && is_ordinary(grad) && !grad.requires_grad() && !grad.is_inference() &&
+         grad.is_non_overlapping_and_dense();
+}
+
+// A plain `.grad` that the program still holds, or that is a view of its buffer, gets the average.
+void restore_held_grad(Leaf& leaf) {
+  if (!leaf.arrived || !is_writable(leaf.found) || source_of(leaf.found) != nullptr) {
+    return;
+  }
+  at::Tensor held = std::exchange(leaf.found, {});
+  if (!leaf.shard->grad.is_aliased) {
+    const Parameters::Entry weak(held.getIntrusivePtr());
+    held.reset();
+    held = at::Tensor(weak.lock());
+  }
+  if (held.defined()) {
+    leaf.tensor.mutable_grad() = held.copy_(plain_copy(leaf.tensor.grad()));
+  }
+}
+
+}  // namespace
+
+void begin_accumulating(Runtime& runtime, Leaf& leaf) {
+  const auto held = runtime.lock_to_write();
+  Shard& shard = ShardedStorage::of(leaf.kept)->shard();
+  shard.init.follows_origin = false;
+  leaf.accumulating = &shard;
+  runtime.store.begin_write({&leaf.accumulating, 1}, kBackward, /*in_place=*/true);
+}
+
+void end_accumulating(Runtime& runtime, Leaves leaves) {
+  std::vector<StoredShard*> shards;
+  for (Leaf* leaf : leaves) {
+    if (leaf->accumulating != nullptr) {
+      shards.push_back(std::exchange(leaf->accumulating, nullptr));
+    }
+  }
+  if (!shards.empty()) {
+    runtime.end_write(shards);
+  }
+}
+
+Shard& publish(ShardingContext& context, Leaf& leaf) {
+  const auto held = context.runtime().lock_to_write();
+  Shard& parameter = *leaf.shard;
+  if (!leaf.kept.defined()) {
+    at::Tensor out = leaf.gradient.out;
+    if (!out.defined()) {
+      out = allocate_elements(0, leaf.gradient.dtype, parameter.device, parameter.offloaded);
+    }
+    auto shard = std::make_shared<Shard>("the gradient of " + parameter.name, parameter.layout,
+                                         std::move(out), parameter.device, parameter.counters);
+    const at::Tensor average =
+        context.create(std::move(shard), leaf.tensor.sizes(), leaf.tensor.strides(), kBackward);
+    // The program may hold what was there. What it put there itself stays whole afterwards.
+    const bool keeps_identity = is_writable(leaf.found) && !parameter.grad.is_aliased &&
+                                (parameter.grad.unsynced || leaf.steps_early);
+    if (keeps_identity) {
+      rebind(leaf.found, average);
+    }
+    leaf.tensor.mutable_grad() = keeps_identity ? leaf.found : average;
+  }
+  parameter.grad.unsynced = false;
+  Shard& gradient = ShardedStorage::of(leaf.tensor.grad())->shard();
+  gradient.gather.is_gradient = true;
+  return gradient;
+}
+
+void publish_all(ShardingContext& context, Leaves leaves, bool with_norms) {
+  Runtime& runtime = context.runtime();
+  std::vector<StoredShard*> shards;
+  for (Leaf* leaf : leaves) {
+    if (leaf->arrived) {
+      shards.push_back(&publish(context, *leaf));
+    } else if (leaf->shard && !leaf->local) {
+      leaf->shard->grad.unsynced = false;
+    }
+  }
+  // Once every rank has asked for gradient norms, as clipping does, one collective here answers
+  // them in advance, in place of a request from each rank to each.
+  if (with_norms && !shards.empty()) {
+    const auto held = runtime.lock_to_write();
+    const std::vector<double> norms = all_reduce_norms(runtime.channel, shards, 2);
+    for (size_t index = 0; index < shards.size(); ++index) {
+      runtime.store.set_norm(*shards[index], norms[index]);
+    }
+  }
+  for (Leaf* leaf : leaves) {
+    restore_held_grad(*leaf);
+  }
+}
+
+}  // namespace lazyshard

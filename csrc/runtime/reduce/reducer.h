@@ -1,0 +1,81 @@
+#pragma once
+
+#include <deque>
+#include <unordered_map>
+
+#include "csrc/runtime/shard.h"
+#include "csrc/transport/transport.h"
+
+namespace lazyshard {
+
+class ReplicaAverager;
+struct Runtime;
+
+// One parameter's gradient on its way from dense and local to sharded and averaged.
+struct Gradient {
+  const Shard* parameter = nullptr;
+  Transport* transport = nullptr;
+  c10::ScalarType dtype{};  // That of `out`.
+  at::Tensor dense;      // What has arrived and is not yet being reduced, flat and in shard order.
+  at::Tensor out;        // This rank's shard.
+  bool awaited = false;  // This rank expects it, and it has not arrived.
+  bool started = false;  // Part of it is being reduced, so anything more is late.
+  bool accumulate = false;
+  bool adds_to_earlier = false;  // `out` holds an earlier backward's gradient.
+  std::function<void()> then;    // Runs once it and all before it are averaged, unless it is last.
+
+  // Mixed precision's choice, or else its own dtype.
+  c10::ScalarType sent_as() const {
+    return parameter->grad.reduce_dtype != parameter->dtype ? parameter->grad.reduce_dtype : dtype;
+  }
+};
+
+// Reduces gradients in a fixed order, a bucket at a time, as they arrive. A large gradient spans
+// several buckets, which bounds the scratch memory. Every rank must list the same gradients.
+class Reducer {
+ public:
+  Reducer(Runtime& runtime, std::span<Gradient* const> gradients);
+
+  // Starts the buckets that are ready. It gives a slow peer only so long, since that peer may be
+  // waiting for this rank elsewhere, as in a SyncBatchNorm.
+  void start_ready();
+
+  // Starts the rest, with zeros for what never came, and waits for all.
+  void finish();
+
+  // This rank's backward failed. It still joins each reduction, with zeros, so that its peers do
+  // not hang.
+  void give_up() { given_up_ = true; }
+
+ private:
+  struct Range {
+    Gradient* gradient;
+    int64_t begin;
+    int64_t length;
+  };
+  struct PendingBucket {
+    TransferPtr transfer;
+    const std::vector<Range>* bucket;
+  };
+  enum class Patience { kLimited, kUnlimited };
+
+  bool wait(size_t reducing, size_t averaging, Patience patience);
+  bool wait_for(const PendingBucket& pending, Patience patience);
+  bool start_next(Patience patience);
+  TransferPtr reduce(const std::vector<Range>& bucket);
+  TransferPtr average_among_replicas(const std::vector<Range>& bucket);
+
+  Runtime& runtime_;
+  Channel& channel_;
+  std::vector<std::vector<Range>> buckets_;
+  size_t next_ = 0;
+  size_t arrived_ = 0;                  // How many ranges of the next bucket are known to be ready.
+  std::deque<PendingBucket> reducing_;  // Along this rank's row,
+  std::deque<PendingBucket> averaging_;  // then down its column.
+  std::unordered_map<c10::Device, ReplicaAverager*> averagers_;
+  std::function<void()> due_;
+  int waited_ticks_ = 0;
+  bool given_up_ = false;
+};
+
+}  // namespace lazyshard

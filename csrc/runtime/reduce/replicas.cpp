@@ -1,0 +1,72 @@
+#include "csrc/runtime/reduce/replicas.h"
+
+#include <ATen/ops/_sparse_coo_tensor_with_dims.h>
+#include <ATen/ops/zeros.h>
+
+#include "csrc/device/no_dispatch_guard.h"
+#include "csrc/runtime/runtime.h"
+
+namespace lazyshard {
+namespace {
+
+enum ReplicaFlag { kReplicaAlive, kReplicaMissing, kDenseGrad, kSparseGrad, kReplicaFlags };
+
+// A host tensor that the all-reduce may overwrite.
+at::Tensor contribution(const at::Tensor& parameter, bool sparse) {
+  const at::Tensor& grad = parameter.grad();
+  const at::TensorOptions options = parameter.options().device(at::kCPU).dtype(
+      parameter.grad_dtype().value_or(parameter.scalar_type()));
+  if (!sparse) {
+    at::Tensor sum = at::zeros(parameter.sizes(), options);
+    return grad.defined() ? sum.add_(grad.cpu()) : sum;
+  }
+  return grad.defined()
+             ? grad.cpu().clone()
+             : at::_sparse_coo_tensor_with_dims(1, parameter.dim() - 1, parameter.sizes(),
+                                                options.layout(at::kSparse));
+}
+
+}  // namespace
+
+void average_replicas(Runtime& runtime) {
+  const auto held = runtime.lock_to_write();
+  const NoDispatchGuard hidden;
+  std::vector<at::Tensor> replicas;
+  std::vector<bool> flags;
+  for (const Parameters::Entry& entry : runtime.replicas.entries()) {
+    const at::Tensor& tensor = replicas.emplace_back(entry.lock());
+    const at::Tensor grad = tensor.defined() ? tensor.grad() : at::Tensor();
+    TORCH_CHECK(!grad.key_set().has(c10::DispatchKey::Python) || runtime.mesh.size() == 1,
+                "lazyshard: on rank ", runtime.channel.global_rank(),
+                ", the .grad of a whole parameter of shape ", tensor.sizes(),
+                " is a tensor subclass, which cannot be averaged. Use torch.autograd.grad.");
+    flags.insert(flags.end(),
+                 {tensor.defined(), !tensor.defined(), grad.defined() && !grad.is_sparse(),
+                  grad.defined() && grad.is_sparse()});
+  }
+  if (replicas.empty() || runtime.mesh.size() == 1) {
+    return;
+  }
+  flags = runtime.mesh.vote("the averaging of whole parameters", 0, {flags}).flags;
+
+  std::vector<int32_t> alive;
+  for (int32_t index = 0; index < std::ssize(replicas); ++index) {
+    const auto any = [&](ReplicaFlag flag) -> bool { return flags[index * kReplicaFlags + flag]; };
+    if (any(kReplicaAlive)) {
+      alive.push_back(index);
+    }
+    if (!any(kReplicaMissing) && (any(kDenseGrad) || any(kSparseGrad))) {
+      const at::Tensor& parameter = replicas[index];
+      const at::Tensor sum = runtime.mesh.sum(contribution(parameter, !any(kDenseGrad)));
+      const at::Tensor mean = sum.div(runtime.mesh.size()).to(parameter.device());
+      if (parameter.grad().defined() && parameter.grad().layout() == mean.layout()) {
+        parameter.grad().copy_(mean);
+      } else {
+        parameter.mutable_grad() = mean;
+      }
+    }
+  }
+  runtime.replicas.rearrange(alive);
+}
+
+}  // namespace lazyshard

@@ -1,0 +1,214 @@
+#include "csrc/runtime/scopes.h"
+
+#include "csrc/runtime/guards/no_sync.h"
+#include "csrc/runtime/reduce/backward_pass.h"
+#include "csrc/runtime/registry.h"
+#include "csrc/runtime/tensors.h"
+
+namespace lazyshard {
+namespace {
+
+struct Scope {
+  std::string_view topic;
+  std::vector<std::shared_ptr<ShardingContext>> contexts;
+};
+
+thread_local std::vector<Scope> open_scopes;
+thread_local std::vector<std::vector<Scope>> suspended_scopes;
+thread_local std::vector<std::vector<std::unique_ptr<BackwardPass>>> open_passes;
+
+// Calls `step` on every item even if one throws, then throws the first error.
+template <typename Items, typename Step>
+void for_all(Items& items, Step step) {
+  std::exception_ptr first;
+  for (auto& item : items) {
+    try {
+      step(item);
+    } catch (...) {
+      first = first ? first : std::current_exception();
+    }
+  }
+  if (first) {
+    std::rethrow_exception(first);
+  }
+}
+
+void open_scope(const Scope& scope) {
+  open_scopes.push_back({scope.topic, {}});
+  try {
+    for (const auto& context : scope.contexts) {
+      context->runtime().fences.enter_scope(scope.topic);
+      open_scopes.back().contexts.push_back(context);
+    }
+  } catch (...) {
+    leave_scope(false);
+    throw;
+  }
+}
+
+// Collective if any has been under no_sync, since only some ranks may have a gradient.
+void refuse_unsynced_gradients(c10::ArrayRef<at::Tensor> parameters) {
+  Runtime* runtime = nullptr;
+  std::string mine;
+  for (const at::Tensor& parameter : parameters) {
+    const ShardedStorage* storage = ShardedStorage::of(parameter);
+    if (storage != nullptr && storage->shard().grad.unsynced) {
+      runtime = runtime != nullptr ? runtime : &Runtime::of(*storage);
+      if (mine.empty() && parameter.grad().defined()) {
+        mine = c10::str(storage->meta().name, " on rank ", runtime->channel.global_rank());
+      }
+    }
+  }
+  const std::string problem = runtime != nullptr ? runtime->mesh.first_text(mine) : "";
+  TORCH_CHECK(problem.empty(), "lazyshard: the gradient of ", problem,
+              " comes from a backward under no_sync, and has not been averaged. Run the last "
+              "backward before a step outside no_sync.");
+}
+
+}  // namespace
+
+void enter_scope(std::string_view topic, c10::ArrayRef<at::Tensor> tensors) {
+  Scope scope{topic, {}};
+  for (const at::Tensor& tensor : tensors) {
+    const ShardedStorage* storage = ShardedStorage::of(tensor);
+    if (storage != nullptr &&
+        std::ranges::find(scope.contexts, &storage->context(),
+                          &std::shared_ptr<ShardingContext>::get) == scope.contexts.end()) {
+      scope.contexts.push_back(storage->context().shared_from_this());
+    }
+  }
+  open_scope(scope);
+}
+
+void enter_step(c10::ArrayRef<at::Tensor> parameters, c10::ArrayRef<at::Tensor> states,
+                c10::IntArrayRef owners) {
+  enter_scope(Fences::kStep, parameters);
+  try {
+    for (const at::Tensor& parameter : parameters) {
+      if (const ShardedStorage* storage = ShardedStorage::of(parameter)) {
+        storage->shard().init.end_start();
+      }
+    }
+    refuse_unsynced_gradients(parameters);
+    for (size_t index = 0; index < states.size(); ++index) {
+      match_state(parameters.at(owners.at(index)), states[index]);
+    }
+  } catch (...) {
+    leave_scope(false);
+    throw;
+  }
+}
+
+void enter_scope(std::string_view topic) {
+  Scope scope{topic, working_contexts()};
+  check_for_broken_rules();
+  std::erase_if(scope.contexts,
+                [](const auto& context) { return context->runtime().store.empty(); });
+  open_scope(scope);
+}
+
+void leave_scope(bool completed) {
+  TORCH_CHECK(!open_scopes.empty(), "lazyshard: there is no collective scope to leave.");
+  const Scope scope = std::move(open_scopes.back());
+  open_scopes.pop_back();
+  for_all(scope.contexts,
+          [&](const auto& context) { context->runtime().fences.leave_scope(completed); });
+}
+
+void run_then_close(c10::function_ref<void()> body, void (*close)(bool)) {
+  try {
+    body();
+  } catch (...) {
+    close(false);
+    throw;
+  }
+  close(true);
+}
+
+std::string first_text_at(ShardingContext& context, const std::string& topic,
+                          const std::string& text) {
+  Runtime& runtime = context.runtime();
+  const auto held = runtime.lock_to_write();
+  runtime.fences.check_in(topic);
+  return runtime.mesh.first_text(text);
+}
+
+void before_collective(c10d::ProcessGroup& group, std::string_view op) {
+  for (const auto& context : working_contexts()) {
+    context->runtime().fences.before_collective(op, [&] { return global_ranks_of(group); });
+  }
+}
+
+void after_collective(const c10d::ProcessGroup& group, std::string_view op, bool blocks,
+                      const c10::intrusive_ptr<c10d::Work>& work) {
+  CollectiveOrder::note(group.getGroupName(), op, blocks, work);
+}
+
+void suspend_scopes() {
+  std::vector<Scope> scopes = open_scopes;
+  try {
+    for_all(scopes, [](const Scope&) { leave_scope(true); });
+  } catch (...) {
+    open_scopes.resize(scopes.size());
+    throw;
+  }
+  suspended_scopes.push_back(std::move(scopes));
+}
+
+void resume_scopes(bool completed) {
+  const std::vector<Scope> scopes = std::move(suspended_scopes.back());
+  suspended_scopes.pop_back();
+  try {
+    for (size_t index = 0; completed && index < scopes.size(); ++index) {
+      open_scope(scopes[index]);
+    }
+  } catch (...) {
+    open_scopes.resize(scopes.size());
+    throw;
+  }
+  open_scopes.resize(scopes.size());  // Empty ones, for the callers that are unwinding to close.
+}
+
+int64_t count_open_backwards() { return std::ssize(open_passes); }
+
+void begin_backward(Backward backward) {
+  for (const at::Tensor& parameter : NoSync::all_parameters()) {
+    backward.local.insert(parameter.unsafeGetTensorImpl());
+  }
+  suspend_scopes();
+  std::vector<std::unique_ptr<BackwardPass>> passes;
+  try {
+    const auto contexts = working_contexts();
+    check_for_broken_rules();
+    for (const auto& context : contexts) {
+      const Runtime& runtime = context->runtime();
+      if (!runtime.parameters.entries().empty() || !runtime.replicas.entries().empty()) {
+        passes.push_back(std::make_unique<BackwardPass>(context, backward));
+      }
+    }
+  } catch (...) {
+    resume_scopes(false);
+    throw;
+  }
+  open_passes.push_back(std::move(passes));
+}
+
+void end_backward(bool completed) {
+  const std::vector<std::unique_ptr<BackwardPass>> passes = std::move(open_passes.back());
+  open_passes.pop_back();
+  try {
+    for_all(passes, [&](const auto& pass) { pass->finish(completed); });
+    for (const auto& pass : passes) {
+      pass->run_hooks();
+    }
+  } catch (...) {
+    resume_scopes(false);
+    if (completed) {  // Otherwise the backward's own error says more.
+      throw;
+    }
+    return;
+  }
+  resume_scopes(completed);
+}
+
+}  // namespace lazyshard

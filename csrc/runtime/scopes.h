@@ -1,0 +1,60 @@
+#pragma once
+
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+
+#include <unordered_set>
+
+#include "csrc/runtime/context.h"
+
+// Parts of a program that all ranks run together, across every context of the process. They are
+// pairs of calls, not guards, so that Python can open and close them.
+
+namespace lazyshard {
+
+constexpr std::string_view kCollectiveTopic = "lazyshard.collective()";
+constexpr std::string_view kLoadTopic = "a load or a similar write";
+
+// A collective scope on the contexts of the sharded tensors among `tensors`.
+void enter_scope(std::string_view topic, c10::ArrayRef<at::Tensor> tensors);
+// A collective scope on every context.
+void enter_scope(std::string_view topic);
+// The scope of an optimizer's step. It refuses gradients that no_sync has left unaveraged, and
+// stores each of `states` as the parameter at its place in `owners` is stored.
+void enter_step(c10::ArrayRef<at::Tensor> parameters, c10::ArrayRef<at::Tensor> states,
+                c10::IntArrayRef owners);
+// Closes this thread's innermost scope.
+void leave_scope(bool completed);
+
+// Steps out of all of this thread's scopes, as for an optimizer's closure, and back in.
+void suspend_scopes();
+void resume_scopes(bool completed);
+
+// Runs `body`, then `close` with whether it completed.
+void run_then_close(c10::function_ref<void()> body, void (*close)(bool));
+
+// Collective. A fence, and then the text of the lowest rank that has one.
+std::string first_text_at(ShardingContext& context, const std::string& topic,
+                          const std::string& text);
+
+// Around a collective of the program's own. See Note [The program's own collectives].
+void before_collective(c10d::ProcessGroup& group, std::string_view op);
+void after_collective(const c10d::ProcessGroup& group, std::string_view op, bool blocks,
+                      const c10::intrusive_ptr<c10d::Work>& work);
+
+// One outermost backward(), as the program describes it.
+struct Backward {
+  using Set = std::unordered_set<const c10::TensorImpl*>;
+
+  c10::ArrayRef<at::Tensor> roots;
+  Set local{};    // Parameters under no_sync, whose gradients stay dense and this rank's own.
+  Set stepped{};  // Parameters that `step` may update, and free the gradients of, along the way.
+  std::function<void(const std::vector<at::Tensor>&)> step{};
+};
+
+// A BackwardPass on every context that has parameters. One thread at a time.
+void begin_backward(Backward backward);
+void end_backward(bool completed);
+// How many of this thread's have begun and not ended.
+int64_t count_open_backwards();
+
+}  // namespace lazyshard

@@ -1,0 +1,96 @@
+#include "csrc/store/shard_client.h"
+
+#include "csrc/store/norms.h"
+
+namespace lazyshard {
+namespace {
+
+// Calls `visit(first, count)` for runs that fit in one request.
+template <typename Visit>
+void in_requests(size_t total, Visit visit) {
+  for (size_t first = 0; first < total; first += ReadRequest::kMaxItems) {
+    visit(first, std::min(ReadRequest::kMaxItems, total - first));
+  }
+}
+
+}  // namespace
+
+int64_t ShardClient::count_requests(size_t tensors) const {
+  const size_t each = (tensors + ReadRequest::kMaxItems - 1) / ReadRequest::kMaxItems;
+  return static_cast<int64_t>(each) * (channel_.size() - 1);
+}
+
+ReadRequest ShardClient::make_request(std::span<const ReadTarget> targets) {
+  ReadRequest request{.tag = static_cast<int>(tags::kFirstReply + requests_++ % tags::kReplies),
+                      .epoch = store_.epoch(),
+                      .writes = store_.writes(),
+                      .barriers = store_.barriers()};
+  std::vector<Snapshot> snapshots;
+  for (const auto& [shard, offset, dtype] : targets) {
+    TORCH_CHECK(!shard->is_being_written(), "lazyshard: rank ", channel_.global_rank(), " read ",
+                shard->name,
+                " while it was being written. Read gradients once backward() has returned.");
+    store_.mark_read(*shard);
+    request.items.push_back({shard->id(), shard->version(), dtype});
+    snapshots.push_back(shard->snapshot());
+  }
+  request.device_hash = store_.device_hash(snapshots);
+  return request;
+}
+
+void ShardClient::request_parts(std::span<const ReadTarget> targets, Exchange& exchange,
+                                c10::function_ref<Span(const ReadTarget&, int peer)> place) {
+  channel_.watchdog().check(kReadable);
+  in_requests(targets.size(), [&](size_t first, size_t count) {
+    const ReadRequest request = make_request(targets.subspan(first, count));
+    const Message message = request.to_message();
+    for (const int peer : channel_.peers()) {
+      std::vector<Span> parts;
+      for (const ReadTarget& target : targets.subspan(first, count)) {
+        parts.push_back(place(target, peer));
+      }
+      // A request that nobody waits for could be heard after its tensors are gone.
+      if (std::ranges::any_of(parts, &Span::size)) {
+        channel_.post(peer, message);
+        exchange.receive(peer, request.tag, parts, Parts::kScattered);
+      }
+    }
+  });
+}
+
+std::vector<double> ShardClient::norms(StoredShards shards, double order) {
+  channel_.watchdog().check(kReadable);
+  const Fault tolerated = channel_.watchdog().fault();
+  const auto count = std::ssize(shards);
+  const at::Tensor answers =
+      allocate_bytes(channel_.size() * count * int64_t{sizeof(double)}, at::kCPU);
+  auto* partial = reinterpret_cast<double*>(span_of(answers).data);
+  Exchange exchange(channel_);
+  exchange.keep(answers);
+  std::vector<ReadTarget> targets;
+  std::vector<Snapshot> mine;
+  for (StoredShard* shard : shards) {
+    targets.push_back({shard, 0, shard->dtype});
+    mine.push_back(shard->snapshot());
+  }
+  in_requests(shards.size(), [&](size_t first, size_t length) {
+    ReadRequest request = make_request(std::span(targets).subspan(first, length));
+    request.norm_order = order;
+    for (const int peer : channel_.peers()) {
+      channel_.post(peer, request.to_message());
+      exchange.receive(peer, request.tag,
+                       {reinterpret_cast<std::byte*>(partial + peer * count + first),
+                        static_cast<int64_t>(length * sizeof(double))});
+    }
+  });
+  std::ranges::copy(partial_norms_on_host(mine, order), partial + channel_.rank() * count);
+  channel_.await(exchange, "for the parts of a norm", tolerated);
+
+  std::vector<double> norms(partial, partial + count);
+  for (int64_t index = count; index < channel_.size() * count; ++index) {
+    norms[index % count] = combine_norms(norms[index % count], partial[index], order);
+  }
+  return norms;
+}
+
+}  // namespace lazyshard

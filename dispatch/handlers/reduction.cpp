@@ -1,0 +1,93 @@
+#include <ATen/OpMathType.h>
+#include <ATen/ops/full.h>
+
+#include "csrc/device/no_dispatch_guard.h"
+#include "dispatch/handlers/handlers.h"
+#include "dispatch/lists.h"
+#include "dispatch/whole_tensors.h"
+
+namespace lazyshard {
+namespace {
+
+bool covers_every_dim(const c10::IValue& dims, const at::Tensor& tensor) {
+  if (dims.isNone() || dims.toListRef().empty()) {
+    return true;
+  }
+  std::vector<bool> covered(tensor.dim());
+  for (const int64_t dim : dims.toIntVector()) {
+    if (dim < -tensor.dim() || dim >= tensor.dim()) {
+      return false;
+    }
+    covered[dim < 0 ? dim + tensor.dim() : dim] = true;
+  }
+  return std::ssize(dims.toListRef()) == tensor.dim() && std::ranges::count(covered, false) == 0;
+}
+
+// Reduces whole sharded tensors to one number each from the owners' partial results, so that only
+// numbers move. False, with nothing done, if the call is not of that form.
+bool try_reduce_on_shards(const Call& call) {
+  const Rule& rule = call.rule;
+  const c10::IValue dtype = call.named("dtype");
+  std::vector<at::Tensor> inputs;
+  Call::for_each_in(call.argument(0), [&](const at::Tensor& tensor) { inputs.push_back(tensor); });
+  const auto suits = [&](const at::Tensor& tensor) {
+    const c10::ScalarType own = tensor.scalar_type();
+    return is_whole_view(tensor) && tensor.is_floating_point() && tensor.element_size() > 1 &&
+           tensor.numel() > 0 &&
+           &ShardedStorage::of(tensor)->context() == &ShardedStorage::of(inputs[0])->context() &&
+           (dtype.isNone() || dtype.toScalarType() == own ||
+            dtype.toScalarType() == at::toOpMathType(own)) &&
+           covers_every_dim(call.named("dim"), tensor);
+  };
+  const c10::IValue order = call.named("ord");
+  if (rule.tensors.size() != 1 || order.isComplexDouble() || !std::ranges::all_of(inputs, suits)) {
+    return false;
+  }
+  ShardingContext& context = ShardedStorage::of(inputs[0])->context();
+  if (rule.reduction != Reduction::kNorm && !context.in_scope()) {
+    return false;
+  }
+
+  const NoDispatchGuard hidden;
+  std::vector<ShardedStorage*> storages;
+  std::ranges::transform(inputs, std::back_inserter(storages), ShardedStorage::of);
+  const double ord = order.isNone() ? 0 : order.toScalar().toDouble();
+  const std::vector<double> values = context.in_scope()
+                                         ? context.reduce(rule.name, storages, rule.reduction, ord)
+                                         : context.norms(storages, ord);
+
+  const c10::IValue keepdim = call.named("keepdim");
+  size_t item = 0;
+  call.finish({map_tensors(call.argument(0), [&](const at::Tensor& input) {
+    const std::vector<int64_t> sizes(keepdim.isBool() && keepdim.toBool() ? input.dim() : 0, 1);
+    // Through a wide type, so that what overflows becomes infinite as it would in the kernel.
+    const at::Tensor wide = at::full(sizes, values[item++], at::kDouble);
+    return wide.to(
+        input.options().dtype(dtype.isNone() ? input.scalar_type() : dtype.toScalarType()));
+  })});
+  return true;
+}
+
+// Of a list of tensors, those that are stored together may still be reduced on their shards.
+bool try_reduce_in_parts(const Call& call) {
+  if (!call.rule.per_item) {
+    return false;
+  }
+  Anchors some = find_anchors(call, [](const Call& call, size_t item) {
+    return call.argument(0).toListRef()[item].toTensor();
+  });
+  if (some.items.size() == item_count(call)) {
+    some.items.clear();  // That has been tried.
+  }
+  return try_in_parts(call, some.items);
+}
+
+}  // namespace
+
+void run_reduction(const Call& call, const Operands& operands) {
+  if (!(lists_match(call) && (try_reduce_on_shards(call) || try_reduce_in_parts(call)))) {
+    run_on_whole_tensors(call, operands);
+  }
+}
+
+}  // namespace lazyshard

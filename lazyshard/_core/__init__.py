@@ -1,0 +1,1 @@
+"""Sharded tensors, groups and scopes. Nothing here knows a model."""

@@ -1,0 +1,50 @@
+"""Whole host copies of sharded tensors, for code that saves through raw pointers."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import nn
+
+from lazyshard import _compat
+from lazyshard._core import nested
+from lazyshard._core.tensor import is_sharded
+
+
+def on_host(tree: Any) -> Any:
+    """With whole host copies for sharded tensors, gathered one by one. Tied ones stay tied."""
+    copies: dict[Any, torch.Tensor] = {}
+
+    def convert(tensor: torch.Tensor) -> torch.Tensor:
+        if not is_sharded(tensor):
+            return tensor
+        if (key := _compat.view_id(tensor)) not in copies:
+            copies[key] = tensor.detach().to("cpu", copy=True)
+        return copies[key]
+
+    return nested.map_tensors(tree, convert)
+
+
+def _frozen_base(model: nn.Module) -> set[str]:
+    """The entries of a PEFT model that its adapters' files cannot hold."""
+    adapters = set(getattr(model, "peft_config", None) or ())
+    if not adapters:
+        return set()
+    getters = (getattr(model, f"get_{end}_embeddings", lambda: None) for end in ("input", "output"))
+    embeddings = {id(p) for get in getters if (layer := get()) for p in layer.parameters()}
+    return {
+        name
+        for name, p in model.named_parameters()
+        if not p.requires_grad
+        and p.ndim > 1
+        and id(p) not in embeddings
+        and adapters.isdisjoint(name.split("."))
+    }
+
+
+def weights_to_save(model: nn.Module, state: dict[str, Any] | None = None) -> dict[str, Any]:
+    """On the host, but for a PEFT model's frozen base, which it does not save."""
+    state = copy.copy(model.state_dict() if state is None else state)
+    frozen = _frozen_base(model)
+    state.update(on_host({name: t for name, t in state.items() if name not in frozen}))
+    return state

@@ -1,0 +1,123 @@
+"""One model's sharding: finds its tensors, and hands them to the native library."""
+
+import dataclasses
+import logging
+import time
+import weakref
+
+import torch
+from torch import nn
+
+from lazyshard import _compat, _native
+from lazyshard._core import groups
+from lazyshard._core.tensor import is_sharded, mark_sharded
+from lazyshard._module import flat_buffers, forward
+from lazyshard._module.options import Options
+from lazyshard._module.precision import Casts, uncast_ids
+from lazyshard._module.specs import as_native, match_specs
+from lazyshard._module.whole_tensors import Named, WholeTensors, must_stay_whole
+
+_log = logging.getLogger("lazyshard")
+
+
+@dataclasses.dataclass
+class Sharding:
+    """The arguments of one call to `shard`."""
+
+    grid: groups.Grid
+    options: Options
+    ignored_tensors: list[torch.Tensor]
+    ignored_modules: weakref.WeakSet[nn.Module]
+    model_id: int | None = None
+    replica_ids: frozenset[int] = frozenset()
+    view_ids: frozenset[int] = frozenset()  # Of parameters that are views of a flat buffer.
+    started_ns: int = dataclasses.field(default_factory=time.monotonic_ns)
+    policy: forward.Policy = dataclasses.field(default_factory=forward.Policy)
+
+    @property
+    def rows(self) -> list[list[int]]:
+        """The ranks of each split each tensor among them."""
+        if self.options.native["strategy"] == "no_shard":
+            return [[rank] for rank in self.grid.rows[0]]
+        return self.grid.rows
+
+    def ignored_ids(self) -> set[int]:
+        ignored = set(map(id, self.ignored_tensors))
+        for module in self.ignored_modules:
+            ignored.update(map(id, (*module.parameters(), *module.buffers())))
+        return ignored
+
+    def split(self, root: nn.Module) -> tuple[Named, Named]:
+        """The parameters to shard and those that stay whole, each once, in registration order."""
+        sharded: Named = {}
+        seen = self.ignored_ids()
+        whole = set(self.view_ids)
+        for prefix, module in _compat.walk(root):
+            parameters = _compat.own_parameters(module)
+            for name, parameter in parameters.items():
+                if parameter is None or id(parameter) in seen or nn.parameter.is_lazy(parameter):
+                    continue
+                seen.add(id(parameter))
+                sharded[prefix + name] = parameter
+            if parameters and must_stay_whole(module):
+                whole.update(map(id, parameters.values()))
+        replicas = {name: p for name, p in sharded.items() if id(p) in whole} if whole else {}
+        for name in replicas:
+            del sharded[name]
+        return sharded, replicas
+
+    def start(self, root: nn.Module, device: torch.device | None) -> None:
+        precision = self.options.precision
+        ignored = self.ignored_ids()
+        buffers = {
+            name: buffer
+            for name, buffer in root.named_buffers()
+            if id(buffer) not in ignored and not is_sharded(buffer)
+        }
+        blanks = self.apply(root, buffers, device)
+        dtype = precision.param_dtype
+        casts = None if dtype is None else Casts(dtype, self.ignored_ids)
+        self.policy = forward.Policy(device, casts, blanks)
+        forward.restore(root)
+        forward.adapt(root, self.policy)
+
+    def apply(self, root: nn.Module, buffers: Named, device: torch.device | None) -> Named:
+        """Returns the buffers and whole parameters that have no values yet."""
+        options, precision = self.options, self.options.precision
+        sharded, replicas = self.split(root)
+        if views := flat_buffers.find_views(root, sharded, device):
+            flat_buffers.warn_of(views)
+            self.view_ids |= {id(sharded[name]) for name in views}
+            sharded, replicas = self.split(root)
+        whole = WholeTensors(replicas, buffers, device, precision.buffer_dtype)
+        specs, _ = match_specs(root, options.specs)
+        uncast = uncast_ids(root, precision)
+        native = options.native.copy()
+        native["device"] = device
+        native["specs"] = {n: as_native(specs[id(p)]) for n, p in sharded.items() if id(p) in specs}
+        keep_dtype = [index for index, p in enumerate(sharded.values()) if id(p) in uncast]
+        self.model_id, fallback = _native.shard_model(
+            self.grid.names,
+            self.model_id,
+            sharded,
+            keep_dtype,
+            whole.replicas,
+            whole.buffers,
+            native,
+        )
+        self.replica_ids = frozenset(map(id, replicas.values()))
+        if fallback:
+            _log.info("using the c10d transport, not shared memory, since %s", fallback)
+        for parameter in sharded.values():
+            if isinstance(parameter, nn.Parameter):
+                mark_sharded(parameter)
+        return whole.settle(root)
+
+    def is_outdated(self, root: nn.Module) -> bool:
+        sharded, replicas = self.split(root)
+        if not _native.needs_regrouping([*sharded.values()]) and self.replica_ids.issuperset(
+            map(id, replicas.values())
+        ):
+            return False
+        # A move to the meta device disposes of a model; functional_call lends it other tensors.
+        return all(isinstance(p, nn.Parameter) and not p.is_meta for p in sharded.values())

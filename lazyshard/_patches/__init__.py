@@ -1,0 +1,1 @@
+"""Every change to torch and to other libraries. `table` lists them."""

@@ -1,0 +1,212 @@
+"""Lets torch.distributed.checkpoint save and load each rank's own elements, with no gather."""
+
+import contextlib
+import copy
+import functools
+import inspect
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from lazyshard import _native
+from lazyshard._checkpoint.agreement import check_same_values, identity_of_file
+from lazyshard._checkpoint.boxes import Box, boxes_of, has_boxes, loading
+from lazyshard._checkpoint.protocol import as_parts
+from lazyshard._core import groups
+from lazyshard._core.parameter_groups import parameters_of
+from lazyshard._core.scopes import scope_over
+from lazyshard._core.tensor import ShardedTensor, full_tensor, is_lazy, is_sharded
+from lazyshard._patches.patch import Function
+
+
+def _map_leaves(value: Any, convert: Callable[[Any], Any]) -> Any:
+    """Over the containers that DCP looks into."""
+    if isinstance(value, list):
+        return [_map_leaves(item, convert) for item in value]
+    if isinstance(value, Mapping):
+        converted = {key: _map_leaves(item, convert) for key, item in value.items()}
+        if isinstance(value, dict):
+            (result := copy.copy(value)).update(converted)
+            return result
+        return converted
+    return convert(value)
+
+
+def _ranks_saving(process_group: Any = None, no_dist: bool = False, **_: Any) -> set[int]:
+    if no_dist or not dist.is_initialized():
+        return {groups.global_rank()}
+    return set(dist.get_process_group_ranks(process_group or dist.group.WORLD))
+
+
+def _saves_in_parts(tensor: torch.Tensor, ranks: set[int]) -> bool:
+    """If not, some owners are not saving, so this rank reads it whole."""
+    return has_boxes(tensor) and ranks.issuperset(_native.row_of(tensor))
+
+
+class _Marked:
+    """A sharded tensor on its way to a save. Being no tensor, it passes `async_save`'s stagers."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor: torch.Tensor | None = tensor
+        self._rebuild: tuple[Function, tuple[Any, ...]]
+
+    def copy_to_host(self, ranks: set[int]) -> None:
+        tensor, self.tensor = self.tensor, None
+        if tensor is not None and _saves_in_parts(tensor, ranks):
+            boxes = [Box(box.offsets, box.data.to("cpu", copy=True)) for box in boxes_of(tensor)]
+            self._rebuild = as_parts, (tensor.shape, tensor.dtype, boxes)
+        elif tensor is not None:
+            self._rebuild = torch.detach, (full_tensor(tensor).cpu(),)
+
+    def value(self) -> Any:
+        return self._rebuild[0](*self._rebuild[1]) if self.tensor is None else self.tensor
+
+    def __deepcopy__(self, memo: Any) -> "_Marked":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For a saver in another process, or earlier for a stager that pickles."""
+        if self.tensor is not None:
+            return torch.detach, (full_tensor(self.tensor).cpu(),)
+        return self._rebuild
+
+
+class _Thread(threading.local):
+    marked: tuple[weakref.ref[_Marked], ...] = ()  # By the save that is starting, in order.
+
+
+_thread = _Thread()
+
+
+def marking(collect: Function) -> Function:
+    """`save` and `async_save` start here, which is not told which ranks take part."""
+
+    @functools.wraps(collect)
+    def collect_then_mark(state_dict: Any) -> Any:
+        marked = []
+
+        def mark(value: Any) -> Any:
+            if is_sharded(value):
+                marked.append(value := _Marked(value))
+            return value
+
+        state_dict = _map_leaves(collect(state_dict), mark)
+        _native.verify([item.value() for item in marked])  # Or parts that differ would be saved.
+        _thread.marked = tuple(map(weakref.ref, marked))
+        return state_dict
+
+    return collect_then_mark
+
+
+def copying_own_parts(execute_save: Function) -> Function:
+    """`async_save` calls it before it returns, and so before the tensors can change."""
+
+    @functools.wraps(execute_save)
+    def copy_then_save(*args: Any, **kwargs: Any) -> Any:
+        for reference in _thread.marked:
+            if (marked := reference()) is not None:
+                marked.copy_to_host(_ranks_saving(**kwargs))
+        return execute_save(*args, **kwargs)
+
+    return copy_then_save
+
+
+def saving_own_parts(save: Function) -> Function:
+    @functools.wraps(save)
+    def prepare_then_save(*args: Any, **kwargs: Any) -> Any:
+        arguments = inspect.signature(save).bind(*args, **kwargs).arguments
+
+        def prepare(value: Any) -> Any:
+            if not isinstance(value, _Marked):
+                return value
+            value = value.value()
+            if is_sharded(value) and _saves_in_parts(value, _ranks_saving(**arguments)):
+                return as_parts(value.shape, value.dtype, boxes_of(value))
+            return value.data if is_sharded(value) else value
+
+        return save(**arguments | {"state_dict": _map_leaves(arguments["state_dict"], prepare)})
+
+    return prepare_then_save
+
+
+def staging_whole(stage: Function) -> Function:
+    """A stager that the program calls itself copies storages by pointer. For a tensor subclass that
+    has none it would save uninitialized memory.
+    """
+
+    @functools.wraps(stage)
+    def copy_then_stage(self: Any, x: Any, memo: Any, *args: Any, **kwargs: Any) -> Any:
+        plain = full_tensor(x) if is_lazy(x) else x
+        memo.setdefault(id(memo), []).append(plain)  # The memo goes by id.
+        return stage(self, plain, memo, *args, **kwargs)
+
+    return copy_then_stage
+
+
+def _whole_values(run: Callable[..., None], state: dict[str, Any]) -> Iterator[torch.Tensor]:
+    """What the checkpoint has for each sharded tensor."""
+    wholes = []
+
+    def stand_in(value: Any) -> Any:
+        if has_boxes(value):
+            wholes.append(torch.zeros(value.shape, dtype=value.dtype, device="cpu"))
+            return wholes[-1]
+        return value.clone() if isinstance(value, torch.Tensor) else value
+
+    run(_map_leaves(state, stand_in))
+    yield from wholes
+
+
+def _identity(reader: Any) -> str:
+    """Ranks for which it is equal read the same values. Not every reader can tell."""
+    with contextlib.suppress(Exception):  # The load itself reports errors.
+        if save_id := reader.read_metadata().storage_meta.save_id:
+            return f"save {save_id}"
+    with contextlib.suppress(Exception):
+        return "files " + " ".join(map(identity_of_file, sorted(Path(reader.path).iterdir())))
+    return f"{type(reader).__name__} at {getattr(reader, 'path', '')!r}"
+
+
+def _load(run: Callable[..., None], state: dict[str, Any], reader: Any) -> None:
+    sharded: list[torch.Tensor] = []
+    _map_leaves(state, lambda value: sharded.append(value) if has_boxes(value) else None)
+    if not sharded:
+        return run(state)
+    check_same_values(sharded, _identity(reader), lambda: _whole_values(run, state))
+    plainly_typed = [tensor for tensor in sharded if type(tensor) is torch.Tensor]
+    for tensor in plainly_typed:  # Optimizer state.
+        tensor.__class__ = ShardedTensor
+    try:
+        with loading(sharded):
+            run(state)
+    finally:
+        for tensor in plainly_typed:
+            tensor.__class__ = torch.Tensor
+
+
+def loading_own_parts(load: Function) -> Function:
+    @functools.wraps(load)
+    def load_in_scope(state_dict: Any, storage_reader: Any, *args: Any, **kwargs: Any) -> None:
+        _load(
+            lambda state: load(state, storage_reader, *args, **kwargs), state_dict, storage_reader
+        )
+
+    return load_in_scope
+
+
+def in_scope(initialize: Function) -> Function:
+    """`get_state_dict` makes a fresh optimizer's state by stepping it with zero gradients."""
+
+    @functools.wraps(initialize)
+    def initialize_in_scope(optim: torch.optim.Optimizer) -> None:
+        parameters = parameters_of(optim)
+        steps = not optim.state and all(p.grad is None for p in parameters)
+        with scope_over(parameters if steps else []):
+            initialize(optim)
+
+    return initialize_in_scope

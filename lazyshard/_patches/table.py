@@ -1,0 +1,120 @@
+"""Everything that lazyshard changes in torch, once, when something is first sharded."""
+
+import functools
+import os
+
+from lazyshard._core import tensor
+from lazyshard._patches import (
+    backward,
+    compiled_graphs,
+    data_ptr,
+    dcp,
+    new_ops,
+    optimizers,
+    other_wrappers,
+    pipelines,
+    plain_types,
+    pointer_users,
+    process,
+    tensor_methods,
+)
+from lazyshard._patches.patch import Patch
+
+_DCP = "torch.distributed.checkpoint"
+_FSDP = "torch.distributed.fsdp"
+
+PATCHES = [
+    # Training.
+    Patch("torch.autograd.graph", "_engine_run_backward", backward.averaging, ("t_outputs",)),
+    Patch("torch.autograd", "_engine_run_backward", backward.averaging, ("t_outputs",)),
+    Patch("torch.optim", "Optimizer.profile_hook_step", optimizers.scoping_bodies, ("func",)),
+    # What bypasses the dispatcher.
+    Patch("torch", "Tensor.data_ptr", data_ptr.gathering),
+    *(
+        Patch("torch", f"Tensor.{name}", functools.partial(tensor_methods.reading, name))
+        for name in tensor_methods.REPLACEMENTS
+    ),
+    Patch(
+        "torch._inductor.output_code",
+        "CompiledFxGraph.__call__",
+        compiled_graphs.gathering_inputs,
+        ("self", "inputs"),
+    ),
+    Patch("peft.peft_model", "PeftModel.save_pretrained", pointer_users.with_weights_on_host),
+    Patch("peft.tuners.tuners_utils", "BaseTuner._unload_and_optionally_merge", data_ptr.comparing),
+    # What goes by a tensor's exact type.
+    *plain_types.patches_for(tensor.ShardedTensor),
+    Patch(
+        "torch._subclasses.fake_tensor", "_check_for_subclass_arg", plain_types.accepting, ("x",)
+    ),
+    # Ops that are defined later.
+    Patch("torch.library", "Library.impl", new_ops.then_covering),
+    Patch("torch._ops", "_get_packet", new_ops.then_covering),
+    # torch.distributed.checkpoint.
+    Patch(f"{_DCP}.state_dict_saver", "_stateful_to_state_dict", dcp.marking, ("state_dict",)),
+    Patch(
+        f"{_DCP}.state_dict_saver",
+        "_save_state_dict",
+        dcp.saving_own_parts,
+        ("state_dict", "storage_writer", "process_group", "coordinator_rank", "no_dist"),
+    ),
+    *(
+        Patch(
+            f"{_DCP}._async_{kind.lower()}_executor",
+            f"_{kind}BasedAsyncCheckpointExecutor.execute_save",
+            dcp.copying_own_parts,
+        )
+        for kind in ("Thread", "Process")
+    ),
+    Patch(
+        f"{_DCP}._state_dict_stager",
+        "StateDictStager._offload_tensor",
+        dcp.staging_whole,
+        ("self", "x", "memo"),
+    ),
+    Patch(
+        f"{_DCP}.state_dict_loader",
+        "_load_state_dict",
+        dcp.loading_own_parts,
+        ("state_dict", "storage_reader"),
+    ),
+    Patch(f"{_DCP}.state_dict", "_init_optim_state", dcp.in_scope, ("optim",)),
+    # Refusals of what would leave gradients wrong.
+    Patch(
+        "torch.nn.parallel",
+        "DistributedDataParallel.__init__",
+        functools.partial(other_wrappers.refusing_module, "DistributedDataParallel"),
+        ("self", "module"),
+    ),
+    Patch(
+        f"{_FSDP}.fully_sharded_data_parallel",
+        "FullyShardedDataParallel.__init__",
+        functools.partial(other_wrappers.refusing_module, "FullyShardedDataParallel"),
+        ("self", "module"),
+    ),
+    Patch(
+        f"{_FSDP}._fully_shard._fsdp_param_group",
+        "FSDPParamGroup.__init__",
+        other_wrappers.refusing_group,
+        ("self", "params", "modules"),
+    ),
+    Patch(
+        "torch.distributed.pipelining.schedules",
+        "PipelineScheduleMulti.step",
+        pipelines.refusing_split_backwards,
+    ),
+]
+
+
+@functools.cache
+def _install_once() -> None:
+    for patch in PATCHES:
+        patch.install()
+    tensor.type_listeners.append(plain_types.install_for)
+    tensor_methods.put_first_on_sharded_tensors()
+    process.give_callbacks()
+
+
+def install() -> None:
+    _install_once()
+    process.shake_hands_at_exit(os.getpid())

@@ -1,0 +1,1 @@
+"""What the Hugging Face and Lightning integrations share. It imports neither."""
