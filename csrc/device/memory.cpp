@@ -88,6 +88,9 @@ at::Tensor BufferPool::take(int64_t size) {
     }
   }
   if (best_fit != nullptr) {
+    // use_count() is a relaxed load. Dropping a handle acquires, which orders this thread's use of
+    // the bytes after that of the threads that held them before.
+    at::Tensor(*best_fit).reset();
     return *best_fit;
   }
   at::Tensor& slot = too_small != nullptr ? *too_small : buffers_.emplace_back();

@@ -72,16 +72,19 @@ class _ShardAsModel:
     """The next reads find the tensors in units, by a plan that the ranks have learned."""
 
     def __init__(self):
-        self.model, self.was_planned = None, []
+        self.model, self.before, self.was_planned = None, 0, []
 
     def __call__(self, flats):
         if self.model is not None:
-            self.was_planned.append(lazyshard.stats(self.model).planned_gathers > 0)
+            self.was_planned.append(lazyshard.stats(self.model).planned_gathers > self.before)
         self.model = torch.nn.ParameterList(torch.nn.Parameter(flat, False) for flat in flats)
         for parameter in lazyshard.shard(self.model):
             parameter.clone()
         with lazyshard.collective():  # Its fence makes those reads the plan.
-            return list(self.model)
+            for parameter in self.model:
+                parameter.mul_(1)  # What they left in the cache is now outdated.
+        self.before = lazyshard.stats(self.model).planned_gathers
+        return list(self.model)
 
 
 def _rebuild(tree, shard):

@@ -108,14 +108,15 @@ Groups mesh_for(const std::string& strategy, const Groups& groups) {
 c10::Device resolve_device(c10::Device device) {
   TORCH_CHECK_VALUE(!device.is_meta(),
                     "lazyshard: device must be a real one, such as 'cpu' or 'cuda', not 'meta'.");
+  std::string reason;
   try {
     const NoDispatchGuard hidden;
     return device.is_cpu() ? c10::Device(at::kCPU) : at::empty({0}, device).device();
   } catch (const c10::Error& error) {
-    const std::string& reason = error.msg();
-    TORCH_CHECK_VALUE(false, "lazyshard: the device '", device,
-                      "' cannot be used: ", reason.substr(0, reason.find('\n')));
+    reason = error.msg();
   }
+  C10_THROW_ERROR(ValueError, c10::str("lazyshard: the device '", device,
+                                       "' cannot be used: ", reason.substr(0, reason.find('\n'))));
 }
 
 ResolvedSpec resolve_spec(const ChunkShardingSpec& spec, const MeshRanks& ranks,
