@@ -182,6 +182,8 @@ def test_zero_bubble_schedules_are_refused_and_the_others_are_not():
             pipelining.PipelineStage(layer, index, 2, torch.device("cpu"), group=alone)
             for index, layer in enumerate(layers)
         ]
+        for stage in stages:  # Older torches have a rank greet itself, which gloo refuses.
+            stage._get_init_p2p_neighbors_ops = list
         x = torch.full((4, 4), float(dist.get_rank()))
         schedule(stages, 2, loss_fn=nn.functional.mse_loss).step(x, target=x)
 
