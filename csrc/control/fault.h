@@ -13,6 +13,7 @@ enum class Fault : int64_t {
   kDisagreement,
   // After these they do not.
   kWrongValue,
+  kDeadlock,  // After one of the first two, a rank waits in a collective for one that is leaving.
   kLoss,
 };
 
@@ -21,7 +22,7 @@ constexpr Fault kReadable = Fault::kDisagreement;
 // True if the program is to blame. Every rank must hear of that, even one that reaches no further
 // fence.
 constexpr bool is_broken_rule(Fault fault) {
-  return fault == Fault::kDisagreement || fault == Fault::kWrongValue;
+  return Fault::kDisagreement <= fault && fault <= Fault::kDeadlock;
 }
 
 }  // namespace lazyshard

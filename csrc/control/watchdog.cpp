@@ -33,10 +33,9 @@ class Departures final : public Transfer {
 
 // False if that is no news: the job has failed already, and in no milder way.
 bool Watchdog::record(const std::string& reason, Fault fault) {
-  bool again = false;
   {
     const std::lock_guard lock(mutex_);
-    again = failed();
+    const bool again = failed();
     if (is_stopped() || (again && fault <= kReadable)) {
       return false;
     }
@@ -49,7 +48,7 @@ bool Watchdog::record(const std::string& reason, Fault fault) {
     fault_ = fault;
   }
   if (is_broken_rule(fault)) {
-    order_.break_rule("lazyshard: " + reason, again);
+    order_.break_rule("lazyshard: " + reason, /*again=*/fault == Fault::kDeadlock);
   }
   return true;
 }
@@ -156,7 +155,7 @@ void Watchdog::check_for_deadlock(int sender, const Message& heartbeat) {
                     " waits for it in the program's own ", deadlock->op,
                     ". Every rank must make the same backward() calls, optimizer steps and writes "
                     "to sharded tensors, in the same order relative to its own collectives."),
-           failed() ? Fault::kWrongValue : Fault::kDisagreement);
+           failed() ? Fault::kDeadlock : Fault::kDisagreement);
   }
 }
 

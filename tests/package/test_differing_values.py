@@ -107,7 +107,7 @@ def write_differently(features, then):
         )
         assert re.match(pattern, str(caught.value)), (name, caught.value)
         del model, caught
-        dist.barrier()
+        dist.all_reduce(torch.zeros(1))  # A barrier of gloo's can repeat the last one's error.
 
 
 @under((3, "cpu", "c10d", ""), (2, "cpu", "shm", "specs"), (2, "sim", "c10d", ""))
@@ -118,6 +118,21 @@ def test_a_mixture_of_the_ranks_values_cannot_be_read(features):
 @under((3, "cpu", "shm", ""), (4, "cpu", "c10d", "hybrid"), (2, "sim", "c10d", "no_shard"))
 def test_nor_trained_on(features):
     write_differently(features, lambda model: model(placed(PROBE)).sum().backward())
+
+
+@on_ranks(2)
+def test_a_rank_that_has_had_its_error_gets_no_other_from_its_own_collectives():
+    model = lazyshard.shard(Net())
+    model.head.bias.data.fill_(dist.get_rank())
+    with pytest.raises(dist.DistError, match="different values"), lazyshard.collective():
+        pass
+    if dist.get_rank() == 1:
+        time.sleep(0.2)
+        with pytest.raises(dist.DistError, match="different writes to 'head.bias'"):
+            model.head.bias.sum()
+        time.sleep(0.2)
+    dist.all_reduce(count := torch.ones(1))
+    assert count == 2
 
 
 def read_while_the_others_wait():

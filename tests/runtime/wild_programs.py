@@ -125,6 +125,9 @@ class WildProgram(Program):
         h.register_hook(raise_midway)
         with contextlib.suppress(Midway):
             self.model[-1](h).sum().backward()
+        # A gradient is now partly averaged, as under DDP. Its aliases have a defined value again
+        # only once it is zeroed in place.
+        self.optimizer.zero_grad(set_to_none=False)
         self.optimizer.zero_grad()
 
     def fail_in_a_write(self):
