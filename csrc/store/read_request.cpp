@@ -20,6 +20,7 @@ Message ReadRequest::to_message() const {
         message.words.end(),
         {id, version.number, static_cast<int64_t>(version.history), static_cast<int64_t>(dtype)});
   }
+  message.text = newest;
   return message;
 }
 
@@ -33,7 +34,8 @@ std::optional<ReadRequest> ReadRequest::from_message(const Message& message) {
                       .epoch = message.epoch,
                       .writes = message.writes,
                       .barriers = words[1],
-                      .device_hash = static_cast<uint64_t>(words[2])};
+                      .device_hash = static_cast<uint64_t>(words[2]),
+                      .newest = message.text};
   if (message.type == Message::Type::kNorm) {
     request.norm_order = std::bit_cast<double>(words[0]);
   }

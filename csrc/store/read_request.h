@@ -26,6 +26,7 @@ struct ReadRequest {
   int64_t barriers = 0;
   uint64_t device_hash = 0;  // See ShardStore::device_hash.
   std::vector<Item> items;
+  std::string newest{};  // The name of the item that was made last, which an owner may not have.
 
   Message to_message() const;
   // Nothing if it is not well-formed.

@@ -34,6 +34,9 @@ ReadRequest ShardClient::make_request(std::span<const ReadTarget> targets) {
     request.items.push_back({shard->id(), shard->version(), dtype});
     snapshots.push_back(shard->snapshot());
   }
+  request.newest = std::ranges::max(targets, {}, [](const ReadTarget& target) {
+                     return target.shard->id();
+                   }).shard->name;
   request.device_hash = store_.device_hash(snapshots);
   return request;
 }

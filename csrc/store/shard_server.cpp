@@ -66,10 +66,11 @@ bool ShardServer::look_up(Pending& pending) {
     }
     if (found.state != State::kReady) {
       const bool differs = found.state == State::kDiffers;
-      pending.refusal = c10::str(
-          "ranks ", reader, " and ", channel_.global_rank(), " made different writes to ",
-          found.name, differs ? ": other ops, or other values. " : ". ", store_.advice_on_writes(),
-          differs ? " " : "", differs ? WriteLog::kAdviceOnValues : "");
+      pending.refusal =
+          c10::str("ranks ", reader, " and ", channel_.global_rank(), " made different writes to ",
+                   found.name.empty() ? request.newest : found.name,
+                   differs ? ": other ops, or other values. " : ". ", store_.advice_on_writes(),
+                   differs ? " " : "", differs ? WriteLog::kAdviceOnValues : "");
       return true;
     }
     if (snapshots.empty()) {

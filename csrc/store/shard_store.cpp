@@ -223,7 +223,7 @@ ShardStore::Lookup ShardStore::find(int64_t epoch, int64_t id, Version wanted) {
   using State = Lookup::State;
   const std::lock_guard lock(mutex_);
   if (epoch > epoch_ || id >= next_id_) {
-    return {State::kLater, {}, "a new sharded tensor"};
+    return {State::kLater, {}};
   }
   const auto place = place_of(id);
   if (place == shards_.end() || (*place)->id_ != id) {

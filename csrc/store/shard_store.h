@@ -29,7 +29,7 @@ class ShardStore final : public WriteLog {
   struct Lookup {
     enum class State { kReady, kBeingWritten, kLater, kGone, kDiffers } state;
     Snapshot snapshot{};
-    std::string name{};
+    std::string name{};  // Empty if this rank has yet to make it.
   };
 
   // Gives a new shard its id. A `temporary` one's memory goes with its tensor, if no peer read it.

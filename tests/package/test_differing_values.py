@@ -121,6 +121,17 @@ def test_nor_trained_on(features):
 
 
 @on_ranks(2)
+def test_an_assignment_by_one_rank_is_named():
+    model = lazyshard.shard(Net())
+    with pytest.raises(dist.DistError, match="'head.bias'"):
+        dist.barrier()  # Every rank has sharded.
+        if dist.get_rank() == 1:
+            model.head.bias.data = torch.zeros(model.head.bias.shape)
+            model.head.bias.sum()
+        model(PROBE).sum().backward()
+
+
+@on_ranks(2)
 def test_a_rank_that_has_had_its_error_gets_no_other_from_its_own_collectives():
     model = lazyshard.shard(Net())
     model.head.bias.data.fill_(dist.get_rank())

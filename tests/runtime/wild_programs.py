@@ -145,9 +145,10 @@ class WildProgram(Program):
         return super().actions() + wild + [self.fail_in_backward, self.fail_in_a_write]
 
 
-def _run(program):
+def _run(program, window):
     """What it saw, and the error that ended it."""
-    try:
+    try:  # A slow rank may still be sharding when the others break a rule.
+        lazyshard.shard(program.model, group=program.group, max_gathered_bytes=window)
         program.seen = program.run()
         with lazyshard.collective():  # The ranks meet, as they would at exit.
             pass
@@ -178,8 +179,7 @@ def judge_wild_programs(seeds):
         model = copy.deepcopy(plain)
         with averaging_by_hand([plain]):
             expected = WildProgram(seed, plain, False, group).run()
-        lazyshard.shard(model, group=group, max_gathered_bytes=[None, 400, 1500][seed % 3])
-        seen, error = _run(WildProgram(seed, model, True, group))
+        seen, error = _run(WildProgram(seed, model, True, group), [None, 400, 1500][seed % 3])
         del model
         # Not a collective: a rank that has had no error would raise it there.
         store = dist.PrefixStore(f"{group.group_name}/{seed}", dist.group.WORLD.get_group_store())

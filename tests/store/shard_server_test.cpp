@@ -9,7 +9,7 @@
 namespace lazyshard {
 
 TEST(ReadRequest, SurvivesEncoding) {
-  const ReadRequest request{1.5, tags::kFirstReply, 3, 4, 5, 6, {{7, {8, 9}, at::kHalf}}};
+  const ReadRequest request{1.5, tags::kFirstReply, 3, 4, 5, 6, {{7, {8, 9}, at::kHalf}}, "w"};
   EXPECT_EQ(ReadRequest::from_message(request.to_message()), request);
 }
 
