@@ -19,7 +19,7 @@ SHARES = [
     pytest.param(check_modules, "shm", (0.25, 1), marks=exhaustive),
 ]
 # It would have to grow its target. See docs/contract.md.
-REFUSED = {"addbmm in place": "cannot grow"}
+REFUSED = {"addbmm in place": "would reshape"}
 
 
 @pytest.mark.parametrize(("check", "transport", "share"), SHARES)
