@@ -13,7 +13,7 @@ from checkpoint.common import from_meta
 from everywhere import under
 from features import options_for
 from parity import Env
-from ranks import Ranks, on_ranks, rank_device
+from ranks import Ranks, meet_outside_collectives, on_ranks, rank_device
 from torch import nn
 from torch.distributed import pipelining
 from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -123,8 +123,8 @@ def test_nor_trained_on(features):
 @on_ranks(2)
 def test_an_assignment_by_one_rank_is_named():
     model = lazyshard.shard(Net())
+    meet_outside_collectives()
     with pytest.raises(dist.DistError, match="'head.bias'"):
-        dist.barrier()  # Every rank has sharded.
         if dist.get_rank() == 1:
             model.head.bias.data = torch.zeros(model.head.bias.shape)
             model.head.bias.sum()

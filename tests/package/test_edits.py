@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from cases.common import PROBE, Net, train
 from parity import Env
-from ranks import on_ranks
+from ranks import meet_outside_collectives, on_ranks
 from torch import nn
 from torch.testing import assert_close
 from twins import weights
@@ -46,6 +46,7 @@ def test_an_edit_through_an_alias_that_a_write_left_behind_raises():
     mine = lazyshard.local_shard(model.head.bias)
     model.head.bias.data.add_(1)
     dist.barrier()  # To hold it, or to read it, is no error.
+    meet_outside_collectives()
     mine.copy_(mine.clone())  # It means to undo the write.
     with pytest.raises(
         dist.DistError, match="edited 'head.bias' through a local_shard from before"
