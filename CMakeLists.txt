@@ -37,7 +37,7 @@ file(GLOB per_op CONFIGURE_DEPENDS
      csrc/device/*.cpp csrc/tensor/*.cpp csrc/transport/average.cpp csrc/store/shard_store.cpp
      csrc/runtime/*.cpp csrc/runtime/gather/*.cpp csrc/runtime/reduce/*.cpp
      dispatch/*.cpp dispatch/handlers/*.cpp)
-list(FILTER per_op EXCLUDE REGEX "/(early_stepper|queries|registry|remote_device|replicas|scopes).cpp$")
+list(FILTER per_op EXCLUDE REGEX "/(counting|early_stepper|queries|registry|remote_device|replicas|scopes).cpp$")
 list(REMOVE_ITEM per_message ${per_op})
 include(cmake/Cuda.cmake)
 list(APPEND per_message ${cuda_sources})
@@ -64,8 +64,9 @@ function(add_unit name)
   target_link_libraries(${name} PRIVATE torch_compat cuda_support)
   target_sources(engine INTERFACE $<TARGET_OBJECTS:${name}>)
 endfunction()
-# First, since the linker keeps the first copy of an inline function.
-add_unit(per_op -O2 -ftree-vectorize)
+# First, since the linker keeps the first copy of an inline function. GCC inlines only what is small
+# or marked so, which takes a tenth off its time.
+add_unit(per_op -O2 -ftree-vectorize $<$<CXX_COMPILER_ID:GNU>:-fno-inline-functions>)
 if(NOT LAZYSHARD_ONE_UNIT)
   add_unit(per_message -Og)
 endif()

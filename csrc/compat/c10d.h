@@ -1,5 +1,6 @@
 #pragma once
 
+#include <torch/headeronly/version.h>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
 #include <numeric>
@@ -34,6 +35,10 @@ inline void fail_work(c10d::Work& work, std::exception_ptr error) {
   };
   Access::finish_with(work, std::move(error));
 }
+
+// In torch 2.11 a backend's first collective adds it to a table of the flight recorder's with no
+// lock, so two threads that each issue a first one can corrupt that.
+constexpr bool kFirstCollectivesRace = TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR <= 11;
 
 using OptionsPtr = c10::intrusive_ptr<c10d::Backend::Options>;
 

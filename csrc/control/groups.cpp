@@ -11,7 +11,7 @@
 #include <random>
 
 #include "csrc/compat/c10d.h"
-#include "csrc/device/fast_paths.h"
+#include "csrc/device/backend_options.h"
 
 namespace lazyshard {
 namespace {
@@ -30,6 +30,12 @@ std::string fresh_name(c10d::Backend& backend, c10::Device device) {
   std::vector<at::Tensor> nonce{at::full({1}, mine, at::TensorOptions(device).dtype(at::kLong))};
   backend.broadcast(nonce)->wait();
   return c10::str("lazyshard/", nonce[0].item<int64_t>());
+}
+
+// Collective. Does whatever the backend puts off until it is first used.
+void warm_up(c10d::Backend& backend, c10::Device device) {
+  std::vector<at::Tensor> one{at::full({1}, 0, at::TensorOptions(device).dtype(at::kFloat))};
+  backend.allreduce(one)->wait();
 }
 
 // A copy, since split() writes to the options that it is given and the new backend keeps them.
@@ -119,13 +125,16 @@ BackendPtr private_backend(c10d::ProcessGroup& group, c10::Device device, const 
   if (!device.is_cpu() && !backend->getBoundDeviceId()) {
     backend->setBoundDeviceId(device);  // NCCL splits only a communicator that knows its device.
     // It must exist, too. eagerConnectSingleDevice would make a second if it does, and leak that.
-    std::vector<at::Tensor> one{at::full({1}, 0, at::TensorOptions(device).dtype(at::kFloat))};
-    backend->allreduce(one)->wait();
+    warm_up(*backend, device);
   }
   std::vector<int> everyone(group.getSize());
   std::iota(everyone.begin(), everyone.end(), 0);
   compat::list_ranks(*backend);
-  return backend->split(store, everyone, options);
+  BackendPtr split = backend->split(store, everyone, options);
+  if (compat::kFirstCollectivesRace) {
+    warm_up(*split, device);  // Or the service thread may issue its first collective.
+  }
+  return split;
 }
 
 std::vector<int> global_ranks_of(c10d::ProcessGroup& group) {

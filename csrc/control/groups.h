@@ -2,14 +2,11 @@
 
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
+#include "csrc/control/c10d_fwd.h"
+
 // What the engine takes from c10d's process groups.
 
 namespace lazyshard {
-
-using BackendPtr = c10::intrusive_ptr<c10d::Backend>;
-using GroupPtr = c10::intrusive_ptr<c10d::ProcessGroup>;
-using WeakGroup = c10::weak_intrusive_ptr<c10d::ProcessGroup>;
-using StorePtr = c10::intrusive_ptr<c10d::Store>;
 
 // So long that gloo's own timeout never fires.
 constexpr std::chrono::hours kNoTimeout{24 * 365};

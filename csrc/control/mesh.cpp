@@ -3,6 +3,7 @@
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
 #include "csrc/control/agreement.h"
+#include "csrc/control/groups.h"
 #include "csrc/control/rendezvous.h"
 #include "csrc/control/work_transfer.h"
 #include "csrc/device/no_dispatch_guard.h"
@@ -31,10 +32,15 @@ Channel open_channel(const MeshDimension& ranks, const StorePtr& store, Watchdog
 
 }  // namespace
 
+struct Mesh::Handles {
+  const WeakGroup group;
+  const StorePtr store;  // Null if this rank is alone.
+  BackendPtr on_host{};
+};
+
 Mesh::Dimension::Dimension(const MeshDimension& ranks, c10::Device device, Watchdog& watchdog)
-    : group(ranks.group),
-      store(store_for(ranks, device)),
-      channel(open_channel(ranks, store, watchdog)) {
+    : handles(new Handles{WeakGroup(ranks.group), store_for(ranks, device)}),
+      channel(open_channel(ranks, handles->store, watchdog)) {
   watchdog.watch(channel);
 }
 
@@ -48,8 +54,8 @@ Mesh::~Mesh() {
   close();
   if (closed_broken_.value_or(false)) {
     // gloo's worker may be in a collective that will never end, and its destructor would wait.
-    static_cast<void>(row_.on_host.release());
-    static_cast<void>(column_.on_host.release());
+    static_cast<void>(row_.handles->on_host.release());
+    static_cast<void>(column_.handles->on_host.release());
   }
 }
 
@@ -70,25 +76,26 @@ void Mesh::close() {
 }
 
 BackendPtr Mesh::communicator(const Channel& channel, c10::Device device, std::string_view use) {
-  const Dimension& dimension = dimension_of(channel);
-  if (!dimension.store) {
+  const Handles& handles = *dimension_of(channel).handles;
+  if (!handles.store) {
     return {};
   }
-  const GroupPtr group = dimension.group.lock();
+  const GroupPtr group = handles.group.lock();
   TORCH_CHECK(group, "lazyshard: tensors cannot move to ", device,
               " once their process group is destroyed.");
   return private_backend(*group, device,
-                         part_of_store(dimension.store, c10::str(device.type(), "/", use)));
+                         part_of_store(handles.store, c10::str(device.type(), "/", use)));
 }
 
 BackendPtr Mesh::host_communicator(const Channel& channel) {
-  Dimension& dimension = dimension_of(channel);
-  if (dimension.store && !dimension.on_host) {
-    lazyshard::first_text(dimension.channel, "");  // gloo would wait for a rank that has failed.
-    dimension.on_host = private_gloo(part_of_store(dimension.store, "host"), channel.rank(),
-                                     channel.size(), channel.timeout());
+  Handles& handles = *dimension_of(channel).handles;
+  if (handles.store && !handles.on_host) {
+    lazyshard::first_text(dimension_of(channel).channel,
+                          "");  // gloo would wait for a rank that has failed.
+    handles.on_host = private_gloo(part_of_store(handles.store, "host"), channel.rank(),
+                                   channel.size(), channel.timeout());
   }
-  return dimension.on_host;
+  return handles.on_host;
 }
 
 void Mesh::reach_barrier(std::string_view topic, int64_t epoch) {

@@ -1,7 +1,7 @@
 #pragma once
 
+#include "csrc/control/c10d_fwd.h"
 #include "csrc/control/fence_vote.h"
-#include "csrc/control/groups.h"
 
 // Note [Shards and replicas]
 // The ranks of a context form a 2-D mesh. The ranks of a row (the shard dimension) split each
@@ -57,13 +57,12 @@ class Mesh {
   std::string first_difference(const std::vector<std::string>& lines, const Describe& describe);
 
  private:
+  struct Handles;  // To c10d's objects.
   struct Dimension {
     Dimension(const MeshDimension& ranks, c10::Device device, Watchdog& watchdog);
 
-    const WeakGroup group;
-    const StorePtr store;  // Null if this rank is alone.
+    const std::unique_ptr<Handles> handles;
     Channel channel;
-    BackendPtr on_host;
   };
 
   Dimension& dimension_of(const Channel& channel) {

@@ -4,10 +4,9 @@
 
 #include <span>
 
-#include "csrc/compat/c10d.h"
 #include "csrc/device/packing.h"
 
-// What a device may do better than generic code. cuda/ has them for CUDA and NCCL.
+// What a device may do better than generic code. cuda/ has them for CUDA.
 
 namespace lazyshard {
 
@@ -20,10 +19,6 @@ struct PackedGradient {
 // False, with nothing done, if there is no such kernel for these tensors.
 bool try_fused_pack(std::span<const PackedGradient> gradients, const at::Tensor& bucket,
                     double scale);
-
-// A copy of `options` for a communicator whose kernels run ahead of the training's. Null if there
-// is no such setting for their backend.
-compat::OptionsPtr high_priority_copy(const c10d::Backend::Options& options);
 
 // Asks CUDA's driver whether a graph is being captured on `stream`, for a torch that cannot say.
 bool driver_is_capturing(const c10::Stream& stream);

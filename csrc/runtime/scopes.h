@@ -1,9 +1,8 @@
 #pragma once
 
-#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
-
 #include <unordered_set>
 
+#include "csrc/control/c10d_fwd.h"
 #include "csrc/runtime/context.h"
 
 // Parts of a program that all ranks run together, across every context of the process. They are

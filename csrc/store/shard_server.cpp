@@ -57,6 +57,9 @@ bool ShardServer::look_up(Pending& pending) {
       return false;
     }
     if (found.state == State::kGone) {
+      if (found.name.empty()) {
+        found.name = request.newest + (request.items.size() > 1 ? " or a tensor beside it" : "");
+      }
       pending.refusal =
           c10::str("rank ", reader, " read ", found.name, " after rank ", channel_.global_rank(),
                    " had overwritten or freed it. Inside optimizer.step() and "

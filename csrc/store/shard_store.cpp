@@ -227,7 +227,7 @@ ShardStore::Lookup ShardStore::find(int64_t epoch, int64_t id, Version wanted) {
   }
   const auto place = place_of(id);
   if (place == shards_.end() || (*place)->id_ != id) {
-    return {State::kGone, {}, "a sharded tensor"};
+    return {State::kGone, {}};
   }
   StoredShard& shard = **place;
   const int64_t version = shard.now_.version.number;

@@ -2,9 +2,17 @@
 
 #include <c10/util/accumulate.h>
 
+#include "csrc/control/groups.h"
 #include "csrc/control/work_transfer.h"
 
 namespace lazyshard {
+
+ReplicaAverager::ReplicaAverager(c10::Device device, BackendPtr backend)
+    : device_(device),
+      backend_(std::move(backend)),
+      buffers_([device](int64_t size) { return allocate_bytes(size, device); }) {}
+
+ReplicaAverager::~ReplicaAverager() = default;
 
 TransferPtr ReplicaAverager::average(std::vector<at::Tensor> ranges, c10::ScalarType sent_as) {
   auto transfer = std::make_unique<WorkTransfer>(device_);

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "csrc/control/groups.h"
+#include "csrc/control/c10d_fwd.h"
 #include "csrc/control/transfer.h"
 #include "csrc/device/memory.h"
 
@@ -9,10 +9,8 @@ namespace lazyshard {
 // Averages shards among the ranks that hold copies of them.
 class ReplicaAverager {
  public:
-  ReplicaAverager(c10::Device device, BackendPtr backend)
-      : device_(device),
-        backend_(std::move(backend)),
-        buffers_([device](int64_t size) { return allocate_bytes(size, device); }) {}
+  ReplicaAverager(c10::Device device, BackendPtr backend);
+  ~ReplicaAverager();
 
   // Collective. Replaces each of the flat `ranges`, which no stream may be using, with its mean.
   TransferPtr average(std::vector<at::Tensor> ranges, c10::ScalarType sent_as);

@@ -1,7 +1,7 @@
 #include <gtest/gtest.h>
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 
-#include "csrc/device/fast_paths.h"
+#include "csrc/device/backend_options.h"
 
 #ifdef USE_C10D_NCCL
 #include "csrc/device/cuda/nccl_options.h"

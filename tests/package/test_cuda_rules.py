@@ -52,6 +52,25 @@ print(model.weight.grad.tolist())
     assert start_ranks(2, source) == [(0, "[[0.5, 0.5]]\n")] * 2
 
 
+def test_no_other_thread_adds_a_communicator_to_an_unlocked_flight_recorder():
+    source = """
+import json
+
+def recorded():
+    return len(json.loads(torch._C._distributed_c10d._dump_fr_trace_json())["pg_status"])
+
+os.environ["LAZYSHARD_TRANSPORT"] = "_backend"
+dist.barrier()
+model = lazyshard.shard(torch.nn.Linear(2, 1))
+before = recorded()
+for _ in range(3):
+    model(torch.ones(2)).backward()
+print(recorded() - before)
+"""
+    gathers_and_reductions = 0 if torch.__version__ < "2.12" else 2  # Later ones take a lock.
+    assert start_ranks(2, source) == [(0, f"{gathers_and_reductions}\n")] * 2
+
+
 @contextlib.contextmanager
 def capturing():
     if rank_device().type != "sim":

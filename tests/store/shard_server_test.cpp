@@ -3,6 +3,7 @@
 #include <latch>
 #include <random>
 
+#include "csrc/control/exchange.h"
 #include "csrc/runtime/setup/sharding.h"
 #include "tests/thread_ranks.h"
 
@@ -11,6 +12,26 @@ namespace lazyshard {
 TEST(ReadRequest, SurvivesEncoding) {
   const ReadRequest request{1.5, tags::kFirstReply, 3, 4, 5, 6, {{7, {8, 9}, at::kHalf}}, "w"};
   EXPECT_EQ(ReadRequest::from_message(request.to_message()), request);
+}
+
+TEST(ShardServer, TheReaderNamesATensorThatItsOwnerNoLongerHas) {
+  on_thread_ranks(2, [&](ShardingContext& context) {
+    Runtime& runtime = context.runtime();
+    if (context.rank() == 1) {
+      const ReadRequest request{
+          .tag = tags::kFirstReply, .items = {{-1, {}, at::kFloat}}, .newest = "head.weight"};
+      runtime.channel.post(0, request.to_message());
+    }
+    try {
+      Exchange never(runtime.channel);
+      never.receive(1 - context.rank(), tags::kFirstReply, {never.scratch(1), 1});
+      runtime.channel.await(never, "for the refusal");
+      ADD_FAILURE() << "the read was answered";
+    } catch (const c10::DistError& error) {
+      EXPECT_NE(error.msg().find("rank 1 read head.weight after rank 0"), std::string::npos)
+          << error.msg();
+    }
+  });
 }
 
 // Rank 1 sends well-formed messages with wild contents. Each is answered with the shard's own

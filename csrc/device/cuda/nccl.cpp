@@ -1,5 +1,5 @@
+#include "csrc/device/backend_options.h"
 #include "csrc/device/cuda/nccl_options.h"
-#include "csrc/device/fast_paths.h"
 
 namespace lazyshard {
 

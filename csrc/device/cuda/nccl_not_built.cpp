@@ -1,6 +1,6 @@
 // Stands in for nccl.cpp where NCCL's and CUDA's headers are missing, or torch has no CUDA.
 
-#include "csrc/device/fast_paths.h"
+#include "csrc/device/backend_options.h"
 
 namespace lazyshard {
 

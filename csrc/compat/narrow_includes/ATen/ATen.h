@@ -2,7 +2,8 @@
 
 // c10d's headers include <ATen/ATen.h>, which declares every op twice over: half of the time that
 // torch's headers take to parse. While lazyshard itself compiles, this stands in for it, with what
-// the inline code of those headers uses. A torch newer than the tested ones gets the real header.
+// the inline code of those headers uses. So do the other headers in this folder. A torch newer than
+// the tested ones gets the real ones.
 
 #include <ATen/Context.h>
 #include <ATen/DeviceGuard.h>
