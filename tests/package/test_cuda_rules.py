@@ -52,7 +52,8 @@ print(model.weight.grad.tolist())
     assert start_ranks(2, source) == [(0, "[[0.5, 0.5]]\n")] * 2
 
 
-def test_no_other_thread_adds_a_communicator_to_an_unlocked_flight_recorder():
+@pytest.mark.skipif(torch.__version__ >= "2.12", reason="its flight recorder takes a lock")
+def test_communicators_are_in_the_flight_recorder_before_other_threads_use_them():
     source = """
 import json
 
@@ -67,8 +68,7 @@ for _ in range(3):
     model(torch.ones(2)).backward()
 print(recorded() - before)
 """
-    gathers_and_reductions = 0 if torch.__version__ < "2.12" else 2  # Later ones take a lock.
-    assert start_ranks(2, source) == [(0, f"{gathers_and_reductions}\n")] * 2
+    assert start_ranks(2, source) == [(0, "0\n")] * 2
 
 
 @contextlib.contextmanager
