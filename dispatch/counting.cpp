@@ -8,6 +8,16 @@
 namespace lazyshard {
 namespace {
 
+// Whether a blocking call's work tells when it ends. On a device only gloo's does: NCCL's newer
+// backend completes the future as soon as the collective is on a stream.
+bool waits_on_host(c10d::ProcessGroup& group, c10::DispatchKeySet keys) {
+  return std::ranges::all_of(group.getDeviceTypes(), [&](c10::Device device) {
+    const c10::DispatchKey key = at::TensorOptions(device).computeDispatchKey();
+    return device.is_cpu() || !keys.has_backend(c10::toBackendComponent(key)) ||
+           group.getBackend(device.type())->getBackendName() == "gloo";
+  });
+}
+
 class CountingKernel final : public c10::OperatorKernel {
  public:
   CountingKernel(const Rule& rule, size_t group, size_t async)
@@ -25,7 +35,8 @@ class CountingKernel final : public c10::OperatorKernel {
     op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kCountingKey),
                        stack);
     if (is_real) {
-      after_collective(*group, rule_.name, blocks, work_in(stack->back()));
+      after_collective(*group, rule_.name, blocks,
+                       waits_on_host(*group, keys) ? work_in(stack->back()) : nullptr);
     }
   }
 

@@ -90,7 +90,7 @@ GroupPtr make_gloo_group(const StorePtr& store, int rank, int size,
   return group;
 }
 
-StorePtr fresh_store(c10d::ProcessGroup& group, c10::Device device) {
+std::string fresh_name(c10d::ProcessGroup& group, c10::Device device) {
   if (backend_for(group, at::kCPU)) {
     device = at::kCPU;
   } else if (!backend_for(group, device) && !group.getDeviceTypes().empty()) {
@@ -99,7 +99,7 @@ StorePtr fresh_store(c10d::ProcessGroup& group, c10::Device device) {
   const BackendPtr backend = backend_for(group, device);
   TORCH_CHECK(backend, "lazyshard: the tensors of rank ", group.getRank(), " are on ", device,
               ", which the process group does not serve. Move them to its device first.");
-  return c10::make_intrusive<c10d::PrefixStore>(fresh_name(*backend, device), group.getStore());
+  return fresh_name(*backend, device);
 }
 
 BackendPtr private_gloo(const StorePtr& store, int rank, int size,
@@ -116,12 +116,13 @@ BackendPtr private_gloo(const StorePtr& store, int rank, int size,
   return c10::make_intrusive<c10d::ProcessGroupGloo>(store, rank, size, options);
 }
 
-BackendPtr private_backend(c10d::ProcessGroup& group, c10::Device device, const StorePtr& store) {
+BackendPtr private_backend(c10d::ProcessGroup& group, c10::Device device, const std::string& name) {
   const BackendPtr backend = backend_for(group, device);
   TORCH_CHECK(backend && backend->supportsSplitting(),
               "lazyshard: the process group has no backend for ", device,
               " that can be split. Use one that can, such as nccl or gloo.");
   const compat::OptionsPtr options = options_for_split(*backend);
+  options->group_name = name;
   if (!device.is_cpu() && !backend->getBoundDeviceId()) {
     backend->setBoundDeviceId(device);  // NCCL splits only a communicator that knows its device.
     // It must exist, too. eagerConnectSingleDevice would make a second if it does, and leak that.
@@ -130,7 +131,8 @@ BackendPtr private_backend(c10d::ProcessGroup& group, c10::Device device, const 
   std::vector<int> everyone(group.getSize());
   std::iota(everyone.begin(), everyone.end(), 0);
   compat::list_ranks(*backend);
-  BackendPtr split = backend->split(store, everyone, options);
+  BackendPtr split = backend->split(c10::make_intrusive<c10d::PrefixStore>(name, group.getStore()),
+                                    everyone, options);
   if (compat::kFirstCollectivesRace) {
     warm_up(*split, device);  // Or the service thread may issue its first collective.
   }

@@ -40,8 +40,8 @@ struct Groups {
 GroupPtr make_gloo_group(const StorePtr& store, int rank, int size,
                          const std::vector<int>& global_ranks = {});
 
-// Collective. A part of the group's store that nothing has used, even in an earlier run of the job.
-StorePtr fresh_store(c10d::ProcessGroup& group, c10::Device device);
+// Collective. A name that nothing in the group's store has had, even in an earlier run of the job.
+std::string fresh_name(c10d::ProcessGroup& group, c10::Device device);
 
 // Collective. A gloo backend that belongs to no process group, so that it shares no order with the
 // user's collectives and outlives destroy_process_group().
@@ -49,7 +49,8 @@ BackendPtr private_gloo(const StorePtr& store, int rank, int size,
                         std::chrono::milliseconds timeout);
 
 // Collective. A communicator of the group's own backend for `device`, with an order of its own.
-BackendPtr private_backend(c10d::ProcessGroup& group, c10::Device device, const StorePtr& store);
+// It needs a `name` of its own too: symmetric memory finds a group's communicator by that.
+BackendPtr private_backend(c10d::ProcessGroup& group, c10::Device device, const std::string& name);
 
 // The numbers that the group's ranks have in the whole job.
 std::vector<int> global_ranks_of(c10d::ProcessGroup& group);

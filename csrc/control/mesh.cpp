@@ -7,14 +7,13 @@
 #include "csrc/control/rendezvous.h"
 #include "csrc/control/work_transfer.h"
 #include "csrc/device/no_dispatch_guard.h"
+#include "csrc/process/descriptor_limit.h"
 
 namespace lazyshard {
 namespace {
 
-StorePtr store_for(const MeshDimension& ranks, c10::Device device) {
-  const NoDispatchGuard hidden;
-  return ranks.size() > 1 ? fresh_store(*ranks.group, device) : StorePtr();
-}
+// Two for each peer, the link's and the host communicator's, and a few for their threads.
+constexpr int descriptors_for(int ranks) { return 2 * ranks + 16; }
 
 StorePtr part_of_store(const StorePtr& store, const std::string& name) {
   return c10::make_intrusive<c10d::PrefixStore>(name, store);
@@ -24,6 +23,7 @@ Channel open_channel(const MeshDimension& ranks, const StorePtr& store, Watchdog
   const auto timeout = ranks.group ? timeout_of(*ranks.group) : kProcessGroupDefaultTimeout;
   std::vector<Descriptor> sockets;
   if (store) {
+    allow_more_descriptors(descriptors_for(ranks.size()));
     sockets =
         connect_ranks(*part_of_store(store, "link"), ranks.rank(), ranks.global_ranks, timeout);
   }
@@ -33,20 +33,29 @@ Channel open_channel(const MeshDimension& ranks, const StorePtr& store, Watchdog
 }  // namespace
 
 struct Mesh::Handles {
+  Handles(const MeshDimension& ranks, c10::Device device) : group(ranks.group) {
+    if (ranks.size() > 1) {
+      const NoDispatchGuard hidden;
+      name = fresh_name(*ranks.group, device);
+      store = part_of_store(ranks.group->getStore(), name);
+    }
+  }
+
   const WeakGroup group;
-  const StorePtr store;  // Null if this rank is alone.
-  BackendPtr on_host{};
+  std::string name;
+  StorePtr store;  // Null if this rank is alone.
+  BackendPtr on_host;
 };
 
 Mesh::Dimension::Dimension(const MeshDimension& ranks, c10::Device device, Watchdog& watchdog)
-    : handles(new Handles{WeakGroup(ranks.group), store_for(ranks, device)}),
+    : handles(std::make_unique<Handles>(ranks, device)),
       channel(open_channel(ranks, handles->store, watchdog)) {
   watchdog.watch(channel);
 }
 
 Mesh::Mesh(const Groups& groups, c10::Device device, WriteLog& log)
     : log_(log),
-      watchdog_(groups.global_rank(), order_),
+      watchdog_(groups.global_rank(), order_, communicators_),
       row_(groups.shard_dim, device, watchdog_),
       column_(groups.replicate_dim, device, watchdog_) {}
 
@@ -72,6 +81,7 @@ void Mesh::close() {
     for (Channel* channel : channels()) {
       channel->close();
     }
+    communicators_.close();
   }
 }
 
@@ -83,8 +93,12 @@ BackendPtr Mesh::communicator(const Channel& channel, c10::Device device, std::s
   const GroupPtr group = handles.group.lock();
   TORCH_CHECK(group, "lazyshard: tensors cannot move to ", device,
               " once their process group is destroyed.");
-  return private_backend(*group, device,
-                         part_of_store(handles.store, c10::str(device.type(), "/", use)));
+  BackendPtr backend =
+      private_backend(*group, device, c10::str(handles.name, "/", device.type(), "/", use));
+  if (!device.is_cpu()) {
+    communicators_.add(backend);
+  }
+  return backend;
 }
 
 BackendPtr Mesh::host_communicator(const Channel& channel) {

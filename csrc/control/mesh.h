@@ -71,6 +71,7 @@ class Mesh {
 
   WriteLog& log_;
   CollectiveOrder order_{log_};
+  Communicators communicators_;
   Watchdog watchdog_;
   Dimension row_;
   Dimension column_;

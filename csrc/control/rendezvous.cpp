@@ -46,8 +46,17 @@ struct Caller {
   size_t received = 0;
 };
 
+// Takes the result of a call that opens a socket. Empty if that failed for another reason than
+// this.
+Descriptor within_limit(int socket) {
+  TORCH_CHECK_WITH(DistError, socket >= 0 || (errno != EMFILE && errno != ENFILE),
+                   "lazyshard: could not open a file descriptor for each rank. Raise `ulimit -Hn`, "
+                   "or pass a 2-D DeviceMesh, whose ranks connect to their row and column only.");
+  return Descriptor(socket);
+}
+
 Descriptor open_socket(int family) {
-  return Descriptor(socket(family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+  return within_limit(socket(family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
 }
 
 // Empty if `address` is not an IP address of this host.
@@ -161,13 +170,9 @@ std::optional<size_t> accept_higher_ranks(const Descriptor& listener, const Toke
     if (!poll_until(watched, deadline)) {
       return missing - sockets.begin();
     }
-    if (Descriptor socket{
-            accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK)}) {
+    if (Descriptor socket =
+            within_limit(accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK))) {
       callers.push_back({std::move(socket)});
-    } else {
-      TORCH_CHECK_WITH(DistError, errno != EMFILE && errno != ENFILE,
-                       "lazyshard: could not open a file descriptor for each of ", sockets.size(),
-                       " ranks. Raise `ulimit -n`.");
     }
     std::deque<Caller> undecided;
     for (Caller& caller : callers) {

@@ -58,6 +58,7 @@ void Watchdog::spread(const std::string& reason, Fault fault, const Channel* hea
   if (!record(reason, fault)) {
     return;
   }
+  communicators_.abort();
   for (Channel* channel : channels_) {
     if (channel != heard_on) {
       channel->post_to_all(
@@ -160,7 +161,11 @@ void Watchdog::check_for_deadlock(int sender, const Message& heartbeat) {
 }
 
 bool Watchdog::poll(Transfer& transfer, Fault tolerated) {
-  return naming_losses([&] { return transfer.poll(); }, tolerated);
+  const bool done = naming_losses([&] { return transfer.poll(); }, tolerated);
+  if (communicators_.are_aborted()) {
+    check(tolerated);  // An aborted collective looks complete.
+  }
+  return done;
 }
 
 void Watchdog::await(Channel& channel, Transfer& transfer, std::string_view doing,

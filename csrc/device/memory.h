@@ -49,14 +49,14 @@ void copy_bytes(std::byte* to, Span from, c10::Device device);
 // to = from * factor, with no temporary, whatever the two dtypes.
 void scale_into(at::Tensor to, const at::Tensor& from, double factor);
 
-using Allocate = std::function<at::Tensor(int64_t size)>;
-
 // Scratch memory, by default the host's. A buffer is free again once every handle to it is gone.
 class BufferPool {
  public:
-  explicit BufferPool(Allocate allocate =
-                          [](int64_t size) { return allocate_bytes(size, at::kCPU); })
-      : allocate_(std::move(allocate)) {}
+  using Allocate = std::function<at::Tensor(int64_t size)>;
+
+  explicit BufferPool(Allocate allocate) : allocate_(std::move(allocate)) {}
+  explicit BufferPool(c10::Device device = at::kCPU)
+      : BufferPool([device](int64_t size) { return allocate_bytes(size, device); }) {}
 
   at::Tensor take(int64_t size);
 

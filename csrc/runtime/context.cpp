@@ -156,6 +156,7 @@ at::Tensor ShardingContext::create(ShardPtr shard, c10::IntArrayRef sizes, c10::
   runtime_->refuse_capture(shard->device, "makes", shard->name);
   if (!shard->device.is_cpu()) {
     runtime_->accelerator = shard->device;
+    runtime_->server.expect_shards_on(shard->device);
   }
   runtime_->store.add(shard, /*temporary=*/in_scope(), op, operands, item);
   runtime_->server.catch_up();

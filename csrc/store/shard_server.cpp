@@ -112,8 +112,7 @@ void ShardServer::answer(const Pending& pending) {
   std::vector<Span> parts;
   for (const Snapshot& snapshot : pending.snapshots) {
     const c10::ScalarType dtype = request.items[parts.size()].dtype;
-    const at::Tensor host = compute_to_host(snapshot.data.device(), snapshot.written,
-                                            [&] { return snapshot.data.to(dtype); });
+    const at::Tensor host = downloader_.to_host(snapshot.data, snapshot.written, dtype);
     reply.keep(host);
     parts.push_back(span_of(host));
   }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "csrc/device/downloader.h"
 #include "csrc/store/read_request.h"
 
 namespace lazyshard {
@@ -9,6 +10,9 @@ namespace lazyshard {
 class ShardServer {
  public:
   ShardServer(Channel& channel, ShardStore& store);
+
+  // Call it before the store gets a shard on an accelerator.
+  void expect_shards_on(c10::Device device) { downloader_.prepare(device); }
 
   // Answers the requests that were ahead of this rank. Call it whenever the store moves on.
   void catch_up();
@@ -28,6 +32,7 @@ class ShardServer {
 
   Channel& channel_;
   ShardStore& store_;
+  Downloader downloader_;
   std::mutex mutex_;
   std::vector<Pending> early_;
 };

@@ -8,9 +8,7 @@
 namespace lazyshard {
 
 ReplicaAverager::ReplicaAverager(c10::Device device, BackendPtr backend)
-    : device_(device),
-      backend_(std::move(backend)),
-      buffers_([device](int64_t size) { return allocate_bytes(size, device); }) {}
+    : device_(device), backend_(std::move(backend)), buffers_(device) {}
 
 ReplicaAverager::~ReplicaAverager() = default;
 

@@ -28,8 +28,6 @@ class Transport {
 
   // Collective, in shard(). Memory for the shards of one model.
   virtual Homes reserve(const Homes::Request& request) { return Homes(request); }
-  // Memory to gather into.
-  virtual at::Tensor allocate(int64_t size) { return allocate_bytes(size, at::kCPU); }
 
   // Any reader's thread, one rank alone. Fills `out` with the targets at their current versions.
   virtual TransferPtr read(std::span<const ReadTarget> targets, const at::Tensor& out) = 0;

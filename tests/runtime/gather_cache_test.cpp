@@ -15,8 +15,7 @@ TEST(GatherCache, NeverOverlapsOverflowsOrEvictsWhatIsPinned) {
     unit.counters = counters;
     unit.layout.bytes = 1 + static_cast<int64_t>(random() % (kCapacity / 2));
   }
-  GatherCache cache(kCapacity, at::kCPU,
-                    [](int64_t size) { return allocate_bytes(size, at::kCPU); });
+  GatherCache cache(kCapacity, at::kCPU);
   int admitted = 0;
   for (int64_t clock = 0; clock < 5000; ++clock) {
     Unit& unit = units[random() % units.size()];

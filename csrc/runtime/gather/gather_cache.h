@@ -11,8 +11,7 @@ namespace lazyshard {
 // See Note [Stream lifetime].
 class GatherCache {
  public:
-  GatherCache(int64_t capacity, c10::Device device, Allocate allocate)
-      : capacity_(capacity), device_(device), allocate_(std::move(allocate)) {}
+  GatherCache(int64_t capacity, c10::Device device) : capacity_(capacity), device_(device) {}
   ~GatherCache() { clear(); }
 
   // Gives `unit` a buffer, evicting what was used longest ago among the units that `may_evict`
@@ -37,7 +36,6 @@ class GatherCache {
 
   const int64_t capacity_;
   const c10::Device device_;
-  Allocate allocate_;
   at::Tensor arena_;
   StreamUses streams_;
   std::vector<Unit*> residents_;

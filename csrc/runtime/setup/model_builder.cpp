@@ -40,7 +40,7 @@ class ModelBuilder {
       fill(unit, std::span(members_).subspan(begin, end - begin), homes);
       begin = end;
     }
-    make_cache(*transport);
+    make_cache();
     if (homes.prefault && std::ranges::all_of(members_, &Member::has_values)) {
       runtime_.fences.agree("the filling of shared memory", 0);  // Each owner places its own pages.
       homes.prefault();
@@ -143,7 +143,7 @@ class ModelBuilder {
     }
   }
 
-  void make_cache(Transport& transport) {
+  void make_cache() {
     int64_t total = 0;
     std::array<int64_t, 2> largest{};
     for (const auto& unit : model_.units) {
@@ -155,8 +155,7 @@ class ModelBuilder {
     const int64_t wish =
         spec_.max_gathered_bytes.value_or(spec_.keep_gathered ? total : largest[0] + largest[1]);
     const int64_t capacity = std::min(wish, total) / alignment * alignment;
-    model_.cache = std::make_unique<GatherCache>(
-        capacity, device_, [&transport](int64_t size) { return transport.allocate(size); });
+    model_.cache = std::make_unique<GatherCache>(capacity, device_);
     model_.counters->window_bytes = capacity;
     Unit* previous = nullptr;
     for (const auto& unit : model_.units) {

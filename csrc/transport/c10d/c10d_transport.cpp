@@ -8,13 +8,6 @@
 namespace lazyshard {
 namespace {
 
-// A backend can use memory of its own without copying it, as NCCL does over NVLink.
-at::Tensor allocate_for(const BackendPtr& backend, int64_t size, c10::Device device) {
-  return backend && backend->supportsTensorAlloc(device.index())
-             ? backend->allocateTensor(size, at::TensorOptions(device).dtype(at::kByte))
-             : allocate_bytes(size, device);
-}
-
 // gloo's coalesced all-gather reads its operands from the host, wherever they are, and its
 // reduce-scatter cannot be polled. That one is an all-reduce underneath.
 bool is_gloo(const BackendPtr& backend) { return backend && backend->getBackendName() == "gloo"; }
@@ -34,10 +27,8 @@ C10dTransport::C10dTransport(Channel& channel, Transport& reads, int id, c10::De
       reductions_(std::move(reductions)),
       rank_(gathers_ ? gathers_->getRank() : 0),
       ranks_(gathers_ ? gathers_->getSize() : 1),
-      chunks_([this](int64_t size) { return allocate_for(gathers_, size, device_); }),
-      buckets_([this](int64_t size) { return allocate_for(reductions_, size, device_); }) {}
-
-at::Tensor C10dTransport::allocate(int64_t size) { return allocate_for(gathers_, size, device_); }
+      chunks_(device),
+      buckets_(device) {}
 
 // A communicator's collectives must come in the same order on every rank.
 TransferPtr C10dTransport::claim(int slot, const at::Tensor& out) {
@@ -125,6 +116,7 @@ TransferPtr C10dTransport::all_gather(const GatherLayout& unit, const at::Tensor
 }
 
 TransferPtr C10dTransport::reduce_scatter(std::vector<GradSlice> slices) {
+  channel_.watchdog().check();
   const OnSideStream on_side(Side::kPack, device_, mark_stream(device_));
   auto transfer = std::make_unique<WorkTransfer>(device_);
   const c10::ScalarType dtype = slices.front().sent_as;

@@ -8,13 +8,16 @@ namespace lazyshard {
 // The collectives of a device's own c10d backend, such as NCCL. Gathers and reductions interleave
 // differently on ranks whose graphs differ, so each kind has a communicator to itself. A world of
 // one has neither, and only copies.
+//
+// No buffer comes from Backend::allocateTensor. NCCL requires that all ranks or none pass
+// registered memory, and a rank that has left the plan gathers into another buffer than its peers
+// do.
 class C10dTransport final : public SlotTransport {
  public:
   // `reads` serves what one rank reads alone.
   C10dTransport(Channel& channel, Transport& reads, int id, c10::Device device, BackendPtr gathers,
                 BackendPtr reductions);
 
-  at::Tensor allocate(int64_t size) override;
   TransferPtr read(std::span<const ReadTarget> targets, const at::Tensor& out) override {
     return reads_.read(targets, out);
   }
