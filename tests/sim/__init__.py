@@ -3,6 +3,8 @@
 See Note [What the device promises] in timeline.h.
 """
 
+import collections
+import contextlib
 import functools
 import os
 from pathlib import Path
@@ -14,6 +16,11 @@ from sim import device_module
 
 BACKEND = "simccl"
 GLOO_BACKEND = "simgloo"  # As gloo treats CUDA tensors.
+NCCL2_BACKEND = "simccl2"  # As torch's newer NCCL backend, whose blocking calls return a work.
+PATIENCE = 30.0  # How many seconds the host waits for a collective before that counts as a hang.
+
+_IMITATED = {BACKEND: "nccl-sim", GLOO_BACKEND: "gloo", NCCL2_BACKEND: "nccl2-sim"}
+_COUNTED = "launches", "host_syncs", "allocator_misses", "bytes_through_host"
 
 _BUILT = Path(__file__).parents[2] / "build" / "tests" / "libsim_device.so"
 
@@ -25,9 +32,36 @@ def install():
     torch.ops.load_library(os.environ.get("LAZYSHARD_SIM_LIBRARY", _BUILT))
     torch._register_device_module("sim", device_module)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
-    for backend, imitated in (BACKEND, "nccl-sim"), (GLOO_BACKEND, "gloo"):
+    torch.ops.sim.set_patience(PATIENCE)
+    for backend, imitated in _IMITATED.items():
         make = functools.partial(_make_backend, imitated)
-        dist.Backend.register_backend(backend, make, devices=["sim"])
+        dist.Backend.register_backend(backend, make, extended_api=True, devices=["sim"])
+    # After init_process_group(device_id=...), new_group calls it on the ranks that it leaves out.
+    torch._C._distributed_c10d.Backend.perform_nocolor_split = lambda self, device: None
+
+
+def counts():
+    """What this process has done so far that costs time on a real device. See counts.h."""
+    return collections.Counter(dict(zip(_COUNTED, torch.ops.sim.counts())))
+
+
+@contextlib.contextmanager
+def patience(seconds):
+    torch.ops.sim.set_patience(seconds)
+    try:
+        yield
+    finally:
+        torch.ops.sim.set_patience(PATIENCE)
+
+
+@contextlib.contextmanager
+def implicit_syncs():
+    """A kernel's first launch and the driver's allocations wait for every running collective."""
+    torch.ops.sim.set_implicit_syncs(True)
+    try:
+        yield
+    finally:
+        torch.ops.sim.set_implicit_syncs(False)
 
 
 def take_violations():
@@ -35,12 +69,13 @@ def take_violations():
     return torch.ops.sim.take_violations()
 
 
-def _make_backend(name, store, rank, size, timeout):
+def _make_backend(name, group, _options):
+    store, rank, size = group.store, group.group_rank, group.group_size
     options = dist.ProcessGroupGloo._Options()
     options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
-    options._timeout, options._threads = timeout, 1
+    options._timeout, options._threads = group.timeout, 1
     gloo = dist.ProcessGroupGloo(store, rank, size, options)
     carrier = dist.ProcessGroup(store, rank, size)
     carrier._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, gloo)
-    torch.ops.sim.add_backend(carrier.boxed(), name)
+    torch.ops.sim.add_backend(carrier.boxed(), name, group.group_id)
     return carrier._get_backend(torch.device("sim"))

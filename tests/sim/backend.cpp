@@ -1,5 +1,6 @@
 // A c10d backend with NCCL's rules for streams and for the lifetime of operands, or with gloo's.
 
+#include <ATen/ops/empty.h>
 #include <c10/core/StreamGuard.h>
 #include <torch/library.h>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
@@ -10,6 +11,7 @@
 #include <list>
 
 #include "communicator.h"
+#include "counts.h"
 #include "csrc/compat/c10d.h"
 #include "fallback.h"
 #include "memory.h"
@@ -163,20 +165,32 @@ using Deliver = std::function<void(const Tensors& received, const Targets& targe
 
 class Backend final : public c10d::Backend {
  public:
-  Backend(const BackendPtr& gloo, const std::string& name)
+  Backend(const BackendPtr& gloo, const std::string& name, const std::string& group_name)
       : c10d::Backend(gloo->getRank(), gloo->getSize()),
         options_(c10::make_intrusive<Options>(name, gloo->getBackendOptions()->timeout)),
-        communicator_(gloo) {}
+        communicator_(gloo, /*spins=*/!is_like_gloo()) {
+    options_->group_name = group_name;
+  }
 
   const std::string getBackendName() const override { return options_->backend; }
   c10::intrusive_ptr<Options> getBackendOptions() override { return options_; }
   uint64_t getSequenceNumberForGroup() override { return issued_; }
   bool supportsSplitting() const override { return true; }
   void abort() override { communicator_.abort(); }
+  void shutdown() override { communicator_.shutdown(); }
+  bool supportsTensorAlloc(c10::DeviceIndex /*device*/) override { return !is_like_gloo(); }
+
+  at::Tensor allocateTensor(int64_t size, at::TensorOptions options) override {
+    const std::lock_guard lock(mutex_);
+    return registered_.emplace_back(at::empty({size}, options));
+  }
 
   BackendPtr split(const c10::intrusive_ptr<c10d::Store>& store, const std::vector<int>& ranks,
                    const c10::intrusive_ptr<Options>& options) override {
     TORCH_CHECK(getBoundDeviceId(), "sim: like NCCL, only a backend bound to a device can split");
+    if (options->group_name == options_->group_name) {
+      violation("a split has its parent's name, by which symmetric memory finds a communicator.");
+    }
     c10d::Backend& gloo = communicator_.gloo();
     const auto gloo_options = lazyshard::compat::clone_options<c10d::ProcessGroupGloo::Options>(
         *gloo.getBackendOptions());
@@ -189,7 +203,8 @@ class Backend final : public c10d::Backend {
     if (!part) {
       return nullptr;
     }
-    BackendPtr child = c10::make_intrusive<Backend>(part, getBackendName());
+    auto child = c10::make_intrusive<Backend>(part, getBackendName(), options->group_name);
+    child->communicator_.note_split(options->group_name);
     child->setBoundDeviceId(getBoundDeviceId());
     return child;
   }
@@ -268,6 +283,13 @@ class Backend final : public c10d::Backend {
  private:
   bool is_like_gloo() const { return options_->backend == "gloo"; }
 
+  // NCCL leaves it undefined what happens if only some ranks pass registered memory.
+  bool is_registered(const Access& access) const {
+    return std::ranges::any_of(registered_, [&](const at::Tensor& memory) {
+      return Footprint(memory).overlaps(access.bytes);
+    });
+  }
+
   Completion completion_of(std::string_view collective) const {
     if (!is_like_gloo()) {
       return Completion::kOnDevice;
@@ -337,19 +359,26 @@ class Backend final : public c10d::Backend {
     };
 
     const std::lock_guard lock(mutex_);
+    for (const Access& access : accesses) {
+      collective.signature += is_registered(access) ? " registered" : "";
+    }
+    ++counts().launches;
     if (async) {
       order_after(stream_, clock_of(current_stream()));
     }
     const auto job = std::make_shared<Job>(
-        Job{Launch(name, async ? stream_ : current_stream()), std::move(accesses)});
+        Job{Launch(name, async ? stream_ : current_stream()), std::move(accesses),
+            c10::str(name, " number ", issued_ + 1, " of '", options_->group_name, "'")});
     for (const Access& access : job->accesses) {
       check_access(job->launch, access);
     }
     collective.job = job;
     communicator_.submit(std::move(collective));
     ++issued_;
-    // NCCL too returns no work for a collective on the caller's stream.
-    return async ? c10::make_intrusive<Work>(job, inputs, outputs, completion_of(name)) : nullptr;
+    // For a collective on the caller's stream, only torch's newer NCCL backend returns a work.
+    return async || options_->backend == "nccl2-sim"
+               ? c10::make_intrusive<Work>(job, inputs, outputs, completion_of(name))
+               : nullptr;
   }
 
   c10::intrusive_ptr<Options> options_;
@@ -358,11 +387,14 @@ class Backend final : public c10d::Backend {
   std::mutex mutex_;
   std::atomic<uint64_t> issued_ = 0;
   int splits_ = 0;
+  Tensors registered_;
 };
 
 // A process group is the only way to pass a backend to Python without linking to Python.
-void add_backend(const c10::intrusive_ptr<c10d::ProcessGroup>& group, const std::string& name) {
-  const BackendPtr backend = c10::make_intrusive<Backend>(group->getBackend(c10::kCPU), name);
+void add_backend(const c10::intrusive_ptr<c10d::ProcessGroup>& group, const std::string& name,
+                 const std::string& group_name) {
+  const BackendPtr backend =
+      c10::make_intrusive<Backend>(group->getBackend(c10::kCPU), name, group_name);
   group->setBackend(kSim, c10d::ProcessGroup::BackendType::CUSTOM, backend);
 }
 

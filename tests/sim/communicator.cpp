@@ -4,6 +4,7 @@
 #include <ATen/ops/zeros.h>
 
 #include <cstring>
+#include <map>
 
 #include "csrc/compat/c10d.h"
 #include "csrc/device/no_dispatch_guard.h"
@@ -11,10 +12,37 @@
 #include "memory.h"
 
 namespace sim {
+namespace {
+
+// The names of those that have had no abort or shutdown.
+struct OpenSplits {
+  std::mutex mutex;
+  std::map<const Communicator*, std::string> names;
+
+  std::optional<std::string> take(const Communicator* communicator) {
+    const std::lock_guard lock(mutex);
+    auto entry = names.extract(communicator);
+    return entry ? std::optional(entry.mapped()) : std::nullopt;
+  }
+};
+
+OpenSplits& open_splits() {
+  static auto* const instance = new OpenSplits;
+  return *instance;
+}
+
+void report_open(const std::string& name) {
+  keep_violation(c10::str("the communicator '", name, "' ended with no abort or shutdown."));
+}
+
+struct PeerIsGone : std::exception {};
+
+}  // namespace
 
 class Communicator::Worker {
  public:
-  explicit Worker(c10::intrusive_ptr<c10d::Backend> gloo) : gloo_(std::move(gloo)) {}
+  Worker(c10::intrusive_ptr<c10d::Backend> gloo, bool spins)
+      : gloo_(std::move(gloo)), spins_(spins) {}
 
   c10d::Backend& gloo() const { return *gloo_; }
 
@@ -32,6 +60,12 @@ class Communicator::Worker {
     for (const Collective& collective : queue_) {
       finish_job(collective.job, nullptr);
     }
+    changed_.notify_all();
+  }
+
+  void drain() {
+    std::unique_lock lock(mutex_);
+    changed_.wait(lock, [&] { return aborted_ || queue_.empty(); });
   }
 
   // False if the thread is stuck on a peer.
@@ -72,6 +106,10 @@ class Communicator::Worker {
         collective.deliver(received);
       }
       return nullptr;
+    } catch (const PeerIsGone&) {
+      std::unique_lock lock(mutex_);
+      changed_.wait(lock, [&] { return aborted_; });
+      return nullptr;
     } catch (...) {
       return std::current_exception();
     }
@@ -82,7 +120,14 @@ class Communicator::Worker {
       return mine.expand({gloo_->getSize(), mine.numel()});
     }
     at::Tensor all = at::empty({gloo_->getSize() * mine.numel()}, at::kByte);
-    lazyshard::compat::all_gather_single(*gloo_, all, mine)->wait();
+    try {
+      lazyshard::compat::all_gather_single(*gloo_, all, mine)->wait();
+    } catch (const std::exception&) {
+      if (spins_) {
+        throw PeerIsGone();
+      }
+      throw;
+    }
     return all.view({gloo_->getSize(), mine.numel()});
   }
 
@@ -120,6 +165,7 @@ class Communicator::Worker {
   }
 
   c10::intrusive_ptr<c10d::Backend> gloo_;
+  const bool spins_;
   std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<Collective> queue_;
@@ -128,10 +174,14 @@ class Communicator::Worker {
   int64_t count_ = 0;
 };
 
-Communicator::Communicator(c10::intrusive_ptr<c10d::Backend> gloo)
-    : worker_(std::make_unique<Worker>(std::move(gloo))), thread_(&Worker::serve, worker_.get()) {}
+Communicator::Communicator(c10::intrusive_ptr<c10d::Backend> gloo, bool spins)
+    : worker_(std::make_unique<Worker>(std::move(gloo), spins)),
+      thread_(&Worker::serve, worker_.get()) {}
 
 Communicator::~Communicator() {
+  if (const auto name = open_splits().take(this)) {
+    report_open(*name);
+  }
   if (worker_->stop()) {
     thread_.join();
     return;
@@ -145,6 +195,26 @@ c10d::Backend& Communicator::gloo() const { return worker_->gloo(); }
 
 void Communicator::submit(Collective collective) { worker_->submit(std::move(collective)); }
 
-void Communicator::abort() { worker_->abort(); }
+void Communicator::abort() {
+  open_splits().take(this);
+  worker_->abort();
+}
+
+void Communicator::shutdown() {
+  worker_->drain();
+  abort();
+}
+
+void Communicator::note_split(const std::string& name) {
+  const std::lock_guard lock(open_splits().mutex);
+  open_splits().names[this] = name;
+}
+
+void Communicator::check_that_splits_have_ended() {
+  const std::lock_guard lock(open_splits().mutex);
+  for (const auto& [communicator, name] : open_splits().names) {
+    report_open(name);
+  }
+}
 
 }  // namespace sim

@@ -23,7 +23,8 @@ struct Collective {
 // Runs collectives in order on a thread of its own, so that issuing one never waits for a peer.
 class Communicator {
  public:
-  explicit Communicator(c10::intrusive_ptr<c10d::Backend> gloo);
+  // As with NCCL, a collective that `spins` never ends once a peer has died. Otherwise it fails.
+  Communicator(c10::intrusive_ptr<c10d::Backend> gloo, bool spins);
   Communicator(const Communicator&) = delete;
   Communicator& operator=(const Communicator&) = delete;
   ~Communicator();
@@ -33,6 +34,12 @@ class Communicator {
 
   // Ends what is in flight, with its results undefined, and fails whatever is submitted later.
   void abort();
+  // Waits for what is in flight, and then does the same.
+  void shutdown();
+
+  // destroy_process_group() does not know a split, so whoever made it has to end it.
+  void note_split(const std::string& name);
+  static void check_that_splits_have_ended();
 
  private:
   class Worker;

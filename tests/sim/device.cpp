@@ -7,10 +7,15 @@
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <torch/headeronly/version.h>
 #include <torch/library.h>
+#include <unistd.h>
 
 #include <array>
 #include <atomic>
+#include <cstdio>
+#include <cstdlib>
 
+#include "communicator.h"
+#include "counts.h"
 #include "memory.h"
 #include "pinned.h"
 
@@ -181,6 +186,26 @@ class Hooks final : public at::PrivateUse1HooksInterface {
   }
 };
 
+// It is registered before lazyshard's handler, so it runs after that.
+void report_at_exit(int status, void* process) {
+  if (reinterpret_cast<intptr_t>(process) != getpid()) {
+    return;
+  }
+  Communicator::check_that_splits_have_ended();
+  const std::vector<std::string> violations = take_violations();
+  for (const std::string& message : violations) {
+    std::fprintf(stderr, "sim: %s\n", message.c_str());
+  }
+  if (status == 0 && !violations.empty()) {
+    std::exit(EXIT_FAILURE);
+  }
+}
+
+std::vector<int64_t> read_counts() {
+  const Counts& all = counts();
+  return {all.launches, all.host_syncs, all.allocator_misses, all.bytes_through_host};
+}
+
 }  // namespace
 
 at::Generator cpu_generator_behind(const std::optional<at::Generator>& generator) {
@@ -194,6 +219,10 @@ TORCH_LIBRARY(sim, library) {
   c10::impl::registerDeviceGuard(kSim, new Guard);
   c10::SetAllocator(kSim, &device_allocator());
   at::RegisterPrivateUse1HooksInterface(new Hooks);
+  on_exit(report_at_exit, reinterpret_cast<void*>(intptr_t{getpid()}));
+  library.def("counts", &read_counts);
+  library.def("set_patience", [](double seconds) { patience_in_seconds() = seconds; });
+  library.def("set_implicit_syncs", &set_implicit_syncs);
   library.def("default_generator", [] { return default_generator(); });
   library.def("take_violations", &take_violations);
   library.def("set_capturing", [](bool on) { capturing() = on; });

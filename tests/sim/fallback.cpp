@@ -195,6 +195,7 @@ c10::IValue map_tensors(const c10::IValue& value,
 
 void run_kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const lazyshard::NoDispatchGuard hidden;
+  before_kernel(op.schema().name().c_str());
   Kernel(op).run(*stack);
 }
 

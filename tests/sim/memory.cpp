@@ -10,6 +10,8 @@
 #include <set>
 #include <string_view>
 
+#include "counts.h"
+
 namespace sim {
 namespace {
 
@@ -82,14 +84,21 @@ class CachingAllocator final : public c10::DeviceAllocator {
   }
 
   c10::DataPtr allocate(size_t size) override {
-    std::byte* data = nullptr;
-    if (size > 0) {
-      const std::lock_guard lock(mutex_);
-      reclaim();
-      data = find_block(rounded(size), current_stream());
-      blocks_.at(data).requested = size;
-      count(size, &Stat::increase);
+    if (size == 0) {
+      return {nullptr, nullptr, &free_block, the_device()};
     }
+    std::unique_lock lock(mutex_);
+    reclaim();
+    std::byte* data = cached_block(rounded(size), current_stream());
+    if (data == nullptr) {
+      ++counts().allocator_misses;
+      lock.unlock();
+      before_driver_call("to allocate memory");
+      lock.lock();
+      data = new_block(rounded(size), current_stream());
+    }
+    blocks_.at(data).requested = size;
+    count(size, &Stat::increase);
     return {data, data, &free_block, the_device()};
   }
 
@@ -133,7 +142,7 @@ class CachingAllocator final : public c10::DeviceAllocator {
   }
 
   bool initialized() override { return true; }
-  void emptyCache(c10::MempoolId_t /*pool*/) override {}
+  void emptyCache(c10::MempoolId_t /*pool*/) override { before_driver_call("to free memory"); }
 
   c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex /*device*/) override {
     const std::lock_guard lock(mutex_);
@@ -190,12 +199,16 @@ class CachingAllocator final : public c10::DeviceAllocator {
     });
   }
 
-  std::byte* find_block(size_t size, StreamId stream) {
+  std::byte* cached_block(size_t size, StreamId stream) {
     const auto fit = cache_.lower_bound({stream, size});
     if (fit != cache_.end() && fit->first <= std::pair(stream, 2 * size)) {
       stats_.active_bytes[0].increase(fit->first.second);
       return cache_.extract(fit).mapped();
     }
+    return nullptr;
+  }
+
+  std::byte* new_block(size_t size, StreamId stream) {
     TORCH_CHECK_WITH(OutOfMemoryError, size <= kCapacity - used_, "sim: out of memory");
     std::byte* const data = device_base + std::exchange(used_, used_ + size);
     std::memset(twin_of(data), 0xFF, size);  // NaN, so that nobody relies on zeros.

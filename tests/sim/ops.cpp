@@ -6,6 +6,7 @@
 #include <ATen/ops/zeros.h>
 #include <torch/library.h>
 
+#include "counts.h"
 #include "csrc/device/no_dispatch_guard.h"
 #include "fallback.h"
 #include "memory.h"
@@ -91,6 +92,11 @@ Tensor& copy(Tensor& self, const Tensor& source, bool non_blocking) {
     return self;
   }
   const lazyshard::NoDispatchGuard hidden;
+  if (self.dtype() != source.dtype() || !self.is_contiguous() || !source.is_contiguous()) {
+    before_kernel("aten::copy_");
+  } else {  // A copy engine does it.
+    ++counts().launches;
+  }
   const Launch launch("aten::copy_", current_stream());
   const auto on_host = [&](const Tensor& tensor, bool written) {
     if (tensor.is_cpu()) {
@@ -105,6 +111,7 @@ Tensor& copy(Tensor& self, const Tensor& source, bool non_blocking) {
   const auto move_bytes = [&] { to.copy_(from); };
 
   const Tensor& host = self.is_cpu() ? self : source;
+  counts().bytes_through_host += host.is_cpu() ? static_cast<int64_t>(host.nbytes()) : 0;
   const bool pinned = host.is_cpu() && is_pinned(host.const_data_ptr());
   if (pinned) {
     copy_with_pinned(launch, {Footprint(host), self.is_cpu()}, move_bytes);

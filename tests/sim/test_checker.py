@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import resource
 import signal
 
@@ -163,6 +164,61 @@ def test_only_the_careless_program_fails(world, program):
     ranks.run(program, True)
     for violations in ranks.run(_make_mistake, program):
         assert violations and all(MISTAKES[program] in message for message in violations)
+
+
+def _hang(wait):
+    """Rank 1 joins the two collectives only once rank 0 has given up."""
+    x, y, group = ones(), ones(), dist.new_group()
+    message, nothing = "", ones(0)
+    if dist.get_rank() == 1:
+        dist.barrier()
+    dist.all_reduce(x)
+    work = dist.all_reduce(y, group=group, async_op=True)
+    if dist.get_rank() == 0:
+        with sim.patience(0.2), sim.implicit_syncs(), pytest.raises(RuntimeError):
+            WAITS[wait](nothing)
+        (message,) = sim.take_violations()
+        dist.barrier()
+    work.wait()
+    return message
+
+
+WAITS = {
+    "in a sync": lambda _: torch.accelerator.synchronize(),
+    "to load aten::": lambda nothing: nothing.exp(),
+    "to allocate memory": lambda nothing: nothing.new_empty(12_345_678),
+    "to pin memory": lambda _: torch.empty(1, pin_memory=True),
+    "to free memory": lambda _: torch.accelerator.empty_cache(),
+}
+
+
+@pytest.mark.parametrize("wait", WAITS)
+def test_a_hang_says_what_waits_for_what(world, wait):
+    message, _ = world(2, "sim").run(_hang, wait)
+    assert re.fullmatch(
+        rf"hang: for 0.2 s the host has waited {wait}.* for all_reduce number 1 of '\w+' on stream "
+        r"\d+, which is behind all_reduce number \d+ of '0' on stream 0, which waits for other "
+        r"ranks\.",
+        message,
+    )
+
+
+def _outlive_a_peer():
+    x = ones()
+    dist.barrier()
+    if dist.get_rank() == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    dist.all_reduce(x)
+    with sim.patience(1), pytest.raises(RuntimeError, match="hang"):
+        x.tolist()
+    dist.group.WORLD._get_backend(x.device).abort()
+    torch.accelerator.synchronize()
+    return len(sim.take_violations())
+
+
+def test_a_collective_with_a_dead_peer_spins_until_it_is_aborted():
+    with Ranks(2, "sim") as ranks:
+        assert ranks.run(_outlive_a_peer, survivors=[0]) == [1]
 
 
 def _read_pinned_destination():

@@ -11,6 +11,8 @@ from ranks import on_ranks
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 
+import sim
+
 pytestmark = pytest.mark.simulated
 
 
@@ -75,6 +77,20 @@ def test_memory_is_counted_and_reused():
     assert after["allocated_bytes.all.peak"] == before["allocated_bytes.all.current"] + 4096
     growth = {"allocation.all.allocated": 3, "allocated_bytes.all.allocated": 3 * 4096}
     assert {name: after[name] - before[name] for name in growth} == growth
+
+
+@on_sim(2)
+def test_costs_are_counted():
+    x, before = torch.ones(4, device="sim"), sim.counts()
+    x.neg_()
+    dist.all_reduce(x)
+    torch.accelerator.current_stream().query()
+    x.copy_(x.cpu())
+    for _ in range(2):
+        with torch.Stream():  # No block belongs to it yet.
+            x.new_empty(1), x.new_empty(0)
+    costs = dict(launches=4, host_syncs=2, allocator_misses=2, bytes_through_host=32)
+    assert sim.counts() - before == costs
 
 
 @on_sim(2)

@@ -4,8 +4,10 @@
 
 #include <condition_variable>
 #include <mutex>
+#include <set>
 #include <utility>
 
+#include "counts.h"
 #include "pinned.h"
 
 namespace sim {
@@ -18,6 +20,8 @@ struct Timeline {
   Clock host;
   std::vector<JobPtr> jobs;  // Those in flight, and failed ones that nobody has been told of.
   std::vector<std::string> violations;
+  std::atomic<bool> implicit_syncs = false;
+  std::set<std::string> loaded_kernels;
 };
 
 // Never destroyed, like the device's other state: threads may use it while the process exits.
@@ -33,10 +37,29 @@ bool any_running(const JobFilter& matters) {
                              [&](const JobPtr& job) { return !job->done && matters(*job); });
 }
 
+// What keeps `job` from ending, down to the collective that waits for other ranks.
+std::string describe_wait_for(const Job& job) {
+  const std::string text = c10::str(job.description, " on stream ", job.launch.moment.stream);
+  for (const JobPtr& other : timeline().jobs) {
+    if (other.get() != &job && !other->done && job.launch.clock.covers(other->launch.moment)) {
+      return text + ", which is behind " + describe_wait_for(*other);
+    }
+  }
+  return text + ", which waits for other ranks";
+}
+
 // Blocks the host, and throws if one of the jobs has failed.
-void wait_for_jobs(const JobFilter& matters) {
+void wait_for_jobs(std::string_view doing, const JobFilter& matters) {
+  const std::chrono::duration<double> patience(patience_in_seconds().load());
   std::unique_lock lock(timeline().mutex);
-  timeline().job_finished.wait(lock, [&] { return !any_running(matters); });
+  if (!timeline().job_finished.wait_for(lock, patience, [&] { return !any_running(matters); })) {
+    const auto last = std::find_if(timeline().jobs.rbegin(), timeline().jobs.rend(),
+                                   [&](const JobPtr& job) { return !job->done && matters(*job); });
+    const std::string wait = describe_wait_for(**last);
+    lock.unlock();
+    violation(c10::str("hang: for ", patience.count(), " s the host has waited ", doing, " for ",
+                       wait, "."));
+  }
   std::exception_ptr error;
   std::erase_if(timeline().jobs, [&](const JobPtr& job) {
     const bool failed = job->error && matters(*job);
@@ -58,6 +81,15 @@ void check_no_capture() {
 
 JobFilter covered_by(const Clock& clock) {
   return [&clock](const Job& job) { return clock.covers(job.launch.moment); };
+}
+
+void catch_up_with(const Clock& clock) {
+  wait_for_jobs("in a sync", covered_by(clock));
+  {
+    const std::lock_guard lock(timeline().mutex);
+    timeline().host.merge(clock);
+  }
+  settle_pinned_copies();
 }
 
 }  // namespace
@@ -129,14 +161,36 @@ void order_after(StreamId stream, const Clock& clock) {
   timeline().streams.at(stream).merge(clock);
 }
 
+std::atomic<double>& patience_in_seconds() {
+  static std::atomic<double> seconds = 0;
+  return seconds;
+}
+
+void set_implicit_syncs(bool on) {
+  const std::lock_guard lock(timeline().mutex);
+  timeline().implicit_syncs = on;
+  timeline().loaded_kernels.clear();
+}
+
+void before_kernel(const char* name) {
+  ++counts().launches;
+  if (std::unique_lock lock(timeline().mutex);
+      timeline().implicit_syncs && timeline().loaded_kernels.insert(name).second) {
+    lock.unlock();
+    before_driver_call(c10::str("to load ", name).c_str());
+  }
+}
+
+void before_driver_call(const char* doing) {
+  if (timeline().implicit_syncs) {
+    wait_for_jobs(doing, covered_by(clock_of_device()));
+  }
+}
+
 void synchronize(const Clock& clock) {
   check_no_capture();
-  wait_for_jobs(covered_by(clock));
-  {
-    const std::lock_guard lock(timeline().mutex);
-    timeline().host.merge(clock);
-  }
-  settle_pinned_copies();
+  ++counts().host_syncs;
+  catch_up_with(clock);
 }
 
 bool query(const Clock& clock) {
@@ -144,7 +198,7 @@ bool query(const Clock& clock) {
   if (const std::lock_guard lock(timeline().mutex); any_running(covered_by(clock))) {
     return false;
   }
-  synchronize(clock);
+  catch_up_with(clock);
   return true;
 }
 
@@ -180,7 +234,7 @@ void wait_for_jobs_before(const JobPtr& job) {
 }
 
 void wait_for_jobs_touching(const Access& access) {
-  wait_for_jobs([&](const Job& job) {
+  wait_for_jobs("to run a kernel", [&](const Job& job) {
     return std::ranges::any_of(job.accesses,
                                [&](const Access& other) { return access.conflicts_with(other); });
   });
@@ -194,11 +248,13 @@ void rethrow_failure(const JobPtr& job) {
   }
 }
 
+void keep_violation(const std::string& message) {
+  const std::lock_guard lock(timeline().mutex);
+  timeline().violations.push_back(message);
+}
+
 void violation(const std::string& message) {
-  {
-    const std::lock_guard lock(timeline().mutex);
-    timeline().violations.push_back(message);
-  }
+  keep_violation(message);
   TORCH_CHECK(false, "sim: ", message);
 }
 

@@ -20,7 +20,8 @@
 //
 // Only collectives really run later, because they need their peers. The host blocks for one when it
 // synchronizes past it, or launches a kernel that conflicts with it. The second teaches the host
-// clock nothing.
+// clock nothing. A wait that outlasts the device's patience is a violation, which says what waits
+// for what.
 
 namespace sim {
 
@@ -70,6 +71,7 @@ struct Launch {
 struct Job {
   Launch launch;
   std::vector<Access> accesses;
+  std::string description;
   bool done = false;
   std::exception_ptr error;
 };
@@ -84,6 +86,14 @@ Clock clock_of_device();
 Clock clock_of_host();
 void order_after(StreamId stream, const Clock& clock);
 
+std::atomic<double>& patience_in_seconds();
+
+// On CUDA, the first launch of a kernel and an allocation from the driver may wait for every
+// running collective. While this is on they do, and each kernel counts as new once more.
+void set_implicit_syncs(bool on);
+void before_kernel(const char* name);
+void before_driver_call(const char* doing);
+
 // These two advance the host clock, `query` only if it returns true.
 void synchronize(const Clock& clock);
 bool query(const Clock& clock);
@@ -96,6 +106,7 @@ void wait_for_jobs_before(const JobPtr& job);
 void wait_for_jobs_touching(const Access& access);
 void rethrow_failure(const JobPtr& job);
 
+void keep_violation(const std::string& message);
 // Throws, and keeps the message too, in case the exception is swallowed.
 [[noreturn]] void violation(const std::string& message);
 std::vector<std::string> take_violations();
