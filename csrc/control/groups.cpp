@@ -116,7 +116,8 @@ BackendPtr private_gloo(const StorePtr& store, int rank, int size,
   return c10::make_intrusive<c10d::ProcessGroupGloo>(store, rank, size, options);
 }
 
-BackendPtr private_backend(c10d::ProcessGroup& group, c10::Device device, const std::string& name) {
+CommunicatorPtr private_communicator(c10d::ProcessGroup& group, c10::Device device,
+                                     const std::string& name) {
   const BackendPtr backend = backend_for(group, device);
   TORCH_CHECK(backend && backend->supportsSplitting(),
               "lazyshard: the process group has no backend for ", device,
@@ -136,7 +137,8 @@ BackendPtr private_backend(c10d::ProcessGroup& group, c10::Device device, const 
   if (compat::kFirstCollectivesRace) {
     warm_up(*split, device);  // Or the service thread may issue its first collective.
   }
-  return split;
+  return std::make_shared<Communicator>(std::move(split), device,
+                                        !shares_abort_with_splits(*backend->getBackendOptions()));
 }
 
 std::vector<int> global_ranks_of(c10d::ProcessGroup& group) {

@@ -2,7 +2,7 @@
 
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
-#include "csrc/control/c10d_fwd.h"
+#include "csrc/control/communicator.h"
 
 // What the engine takes from c10d's process groups.
 
@@ -50,7 +50,8 @@ BackendPtr private_gloo(const StorePtr& store, int rank, int size,
 
 // Collective. A communicator of the group's own backend for `device`, with an order of its own.
 // It needs a `name` of its own too: symmetric memory finds a group's communicator by that.
-BackendPtr private_backend(c10d::ProcessGroup& group, c10::Device device, const std::string& name);
+CommunicatorPtr private_communicator(c10d::ProcessGroup& group, c10::Device device,
+                                     const std::string& name);
 
 // The numbers that the group's ranks have in the whole job.
 std::vector<int> global_ranks_of(c10d::ProcessGroup& group);

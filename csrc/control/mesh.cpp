@@ -44,7 +44,7 @@ struct Mesh::Handles {
   const WeakGroup group;
   std::string name;
   StorePtr store;  // Null if this rank is alone.
-  BackendPtr on_host;
+  CommunicatorPtr on_host;
 };
 
 Mesh::Dimension::Dimension(const MeshDimension& ranks, c10::Device device, Watchdog& watchdog)
@@ -55,7 +55,7 @@ Mesh::Dimension::Dimension(const MeshDimension& ranks, c10::Device device, Watch
 
 Mesh::Mesh(const Groups& groups, c10::Device device, WriteLog& log)
     : log_(log),
-      watchdog_(groups.global_rank(), order_, communicators_),
+      watchdog_(groups.global_rank(), order_, teardown_),
       row_(groups.shard_dim, device, watchdog_),
       column_(groups.replicate_dim, device, watchdog_) {}
 
@@ -63,8 +63,9 @@ Mesh::~Mesh() {
   close();
   if (closed_broken_.value_or(false)) {
     // gloo's worker may be in a collective that will never end, and its destructor would wait.
-    static_cast<void>(row_.handles->on_host.release());
-    static_cast<void>(column_.handles->on_host.release());
+    for (const Dimension* dimension : {&row_, &column_}) {
+      static_cast<void>(std::make_unique<CommunicatorPtr>(dimension->handles->on_host).release());
+    }
   }
 }
 
@@ -81,11 +82,12 @@ void Mesh::close() {
     for (Channel* channel : channels()) {
       channel->close();
     }
-    communicators_.close();
+    teardown_.close(has_shaken_hands_);
   }
 }
 
-BackendPtr Mesh::communicator(const Channel& channel, c10::Device device, std::string_view use) {
+CommunicatorPtr Mesh::communicator(const Channel& channel, c10::Device device,
+                                   std::string_view use) {
   const Handles& handles = *dimension_of(channel).handles;
   if (!handles.store) {
     return {};
@@ -93,21 +95,23 @@ BackendPtr Mesh::communicator(const Channel& channel, c10::Device device, std::s
   const GroupPtr group = handles.group.lock();
   TORCH_CHECK(group, "lazyshard: tensors cannot move to ", device,
               " once their process group is destroyed.");
-  BackendPtr backend =
-      private_backend(*group, device, c10::str(handles.name, "/", device.type(), "/", use));
+  CommunicatorPtr communicator =
+      private_communicator(*group, device, c10::str(handles.name, "/", device.type(), "/", use));
   if (!device.is_cpu()) {
-    communicators_.add(backend);
+    teardown_.add(communicator);
   }
-  return backend;
+  return communicator;
 }
 
-BackendPtr Mesh::host_communicator(const Channel& channel) {
+CommunicatorPtr Mesh::host_communicator(const Channel& channel) {
   Handles& handles = *dimension_of(channel).handles;
   if (handles.store && !handles.on_host) {
-    lazyshard::first_text(dimension_of(channel).channel,
-                          "");  // gloo would wait for a rank that has failed.
-    handles.on_host = private_gloo(part_of_store(handles.store, "host"), channel.rank(),
-                                   channel.size(), channel.timeout());
+    // gloo would wait for a rank that has failed.
+    lazyshard::first_text(dimension_of(channel).channel, "");
+    handles.on_host = std::make_shared<Communicator>(
+        private_gloo(part_of_store(handles.store, "host"), channel.rank(), channel.size(),
+                     channel.timeout()),
+        at::kCPU);
   }
   return handles.on_host;
 }
@@ -148,9 +152,11 @@ std::vector<int64_t> Mesh::all_ranks() {
 at::Tensor Mesh::sum(at::Tensor tensor) {
   std::vector<at::Tensor> tensors{std::move(tensor)};
   for (Channel* channel : channels()) {
-    if (const BackendPtr backend = host_communicator(*channel)) {
+    if (const CommunicatorPtr communicator = host_communicator(*channel)) {
       WorkTransfer transfer(at::kCPU);
-      transfer.add(backend->allreduce(tensors, {.timeout = kNoTimeout}));
+      transfer.launch(communicator, [&](c10d::Backend& backend) {
+        return backend.allreduce(tensors, {.timeout = kNoTimeout});
+      });
       channel->await(transfer, "for the other ranks' gradients");
     }
   }

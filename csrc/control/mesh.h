@@ -1,6 +1,6 @@
 #pragma once
 
-#include "csrc/control/c10d_fwd.h"
+#include "csrc/compat/c10d_fwd.h"
 #include "csrc/control/fence_vote.h"
 
 // Note [Shards and replicas]
@@ -10,6 +10,9 @@
 // column (the replicate dimension), which reaches every rank.
 
 namespace lazyshard {
+
+struct Groups;
+struct MeshDimension;
 
 // This rank's channels to its row and its column, and the small collectives over the whole mesh.
 class Mesh {
@@ -31,14 +34,16 @@ class Mesh {
 
   // Starts to listen, once the channels have their subscribers.
   void start();
+  // Every rank has come to the exit handshake, so close() may count on them all.
+  void note_handshake() { has_shaken_hands_ = true; }
   void close();
 
   // Collective. A communicator for `device` over the ranks of one of the channels; null if this
   // rank is alone there. `use` tells several apart.
-  BackendPtr communicator(const Channel& channel, c10::Device device, std::string_view use);
+  CommunicatorPtr communicator(const Channel& channel, c10::Device device, std::string_view use);
   // Collective the first time. The same for host memory, whatever the group's backend. The
   // channel's waits must time its collectives: give them kNoTimeout.
-  BackendPtr host_communicator(const Channel& channel);
+  CommunicatorPtr host_communicator(const Channel& channel);
 
   // Before each barrier, so that a wait that cannot end is explained.
   void reach_barrier(std::string_view topic, int64_t epoch);
@@ -71,10 +76,11 @@ class Mesh {
 
   WriteLog& log_;
   CollectiveOrder order_{log_};
-  Communicators communicators_;
+  Teardown teardown_;
   Watchdog watchdog_;
   Dimension row_;
   Dimension column_;
+  bool has_shaken_hands_ = false;
   std::optional<bool> closed_broken_;
 };
 

@@ -58,7 +58,7 @@ void Watchdog::spread(const std::string& reason, Fault fault, const Channel* hea
   if (!record(reason, fault)) {
     return;
   }
-  communicators_.abort();
+  teardown_.after_failure(reason);
   for (Channel* channel : channels_) {
     if (channel != heard_on) {
       channel->post_to_all(
@@ -162,7 +162,7 @@ void Watchdog::check_for_deadlock(int sender, const Message& heartbeat) {
 
 bool Watchdog::poll(Transfer& transfer, Fault tolerated) {
   const bool done = naming_losses([&] { return transfer.poll(); }, tolerated);
-  if (communicators_.are_aborted()) {
+  if (teardown_.may_have_aborted()) {
     check(tolerated);  // An aborted collective looks complete.
   }
   return done;

@@ -3,8 +3,8 @@
 #include <list>
 
 #include "csrc/control/collective_order.h"
-#include "csrc/control/communicators.h"
 #include "csrc/control/fault.h"
+#include "csrc/control/teardown.h"
 #include "csrc/control/transfer.h"
 
 namespace lazyshard {
@@ -15,8 +15,8 @@ class Channel;
 // rank fails, every wait on every rank throws the same error. Safe to use from any thread.
 class Watchdog {
  public:
-  Watchdog(int global_rank, CollectiveOrder& order, Communicators& communicators)
-      : global_rank_(global_rank), order_(order), communicators_(communicators) {}
+  Watchdog(int global_rank, CollectiveOrder& order, Teardown& teardown)
+      : global_rank_(global_rank), order_(order), teardown_(teardown) {}
 
   // Call it for each of the mesh's channels before any is started.
   void watch(Channel& channel) { channels_.push_back(&channel); }
@@ -94,7 +94,7 @@ class Watchdog {
 
   const int global_rank_;
   CollectiveOrder& order_;
-  Communicators& communicators_;
+  Teardown& teardown_;
   std::vector<Channel*> channels_;
   std::atomic<Fault> fault_ = Fault::kNone;
   std::atomic<bool> leaving_ = false;

@@ -6,12 +6,11 @@
 #include <functional>
 #include <thread>
 
+#include "csrc/control/communicator.h"
 #include "csrc/control/transfer.h"
 #include "csrc/device/streams.h"
 
 namespace lazyshard {
-
-using WorkPtr = c10::intrusive_ptr<c10d::Work>;
 
 // A backend's collectives, and what follows them on the device.
 //
@@ -24,7 +23,9 @@ class WorkTransfer : public Transfer {
 
   explicit WorkTransfer(c10::Device device) : device_(device) {}
 
-  void add(WorkPtr work) { works_.push_back(std::move(work)); }
+  void launch(const CommunicatorPtr& communicator, Communicator::Launch collective) {
+    works_.push_back({communicator, communicator->launch(collective)});
+  }
   void then(Step step) { steps_.push_back(std::move(step)); }
   // Keeps memory from being freed or reused until the end.
   const at::Tensor& keep(at::Tensor memory) { return memory_.emplace_back(std::move(memory)); }
@@ -41,16 +42,23 @@ class WorkTransfer : public Transfer {
   }
 
  private:
+  struct Collective {
+    CommunicatorPtr communicator;
+    WorkPtr work;
+  };
+
   bool advance() {
     for (; !works_.empty(); works_.pop_front()) {
-      if (!works_.front()->isCompleted()) {
+      const auto& [communicator, work] = works_.front();
+      if (!work->isCompleted()) {
         return false;
       }
       // gloo calls a work complete once it has queued the copy back to the device. wait() orders
       // the current stream after that copy.
       const OnSideStream on_side(Side::kWait, device_, nullptr);
-      works_.front()->wait();
+      work->wait();
       point_ = mark_stream(device_);
+      communicator->note_end();
     }
     while (!point_ || point_->query()) {
       point_.reset();
@@ -65,7 +73,7 @@ class WorkTransfer : public Transfer {
   }
 
   const c10::Device device_;
-  std::deque<WorkPtr> works_;
+  std::deque<Collective> works_;
   std::deque<Step> steps_;
   StreamPoint point_;
   std::deque<at::Tensor> memory_;

@@ -8,4 +8,7 @@ namespace lazyshard {
 // is no such setting for their backend. cuda/ has it for NCCL.
 compat::OptionsPtr high_priority_copy(const c10d::Backend::Options& options);
 
+// Whether aborting a split of a backend with these options aborts that backend too.
+bool shares_abort_with_splits(const c10d::Backend::Options& options);
+
 }  // namespace lazyshard

@@ -63,6 +63,7 @@ void shake_hands(Runtime& runtime) {
   if (!watchdog.failed()) {
     const c10::DeviceGuard on_device(runtime.accelerator);  // This may be a new thread.
     runtime.fences.fence(kEnd, Phase::kScope);
+    runtime.mesh.note_handshake();
   }
 }
 
@@ -98,6 +99,7 @@ std::shared_ptr<ShardingContext> context_for(const Groups& groups, c10::Device d
   const WeakGroup row(groups.shard_dim.group);
   const WeakGroup column(groups.replicate_dim.group);
   {
+    const auto kept = all.snapshot();  // A context can take long to close, so not under the lock.
     const std::lock_guard lock(all.mutex);
     std::erase_if(all.entries, std::mem_fn(&Registry::Entry::is_obsolete));
     for (const auto& entry : all.entries) {

@@ -27,7 +27,7 @@
 //   3. transport   CacheEntry::polling, then SlotTransport::mutex_.
 //   4. store       ShardServer or ReleaseVote, then ShardStore: each shard's data and version.
 //                  Or the Downloader, which is held while the device copies.
-//   5. control     Channel, Watchdog, Communicators, Link and each Connection. Each is held alone,
+//   5. control     Channel, Watchdog, Teardown, Link and each Connection. Each is held alone,
 //                  over no wait.
 //
 // The service and link threads never take the first two, so they serve whatever the program does.

@@ -2,7 +2,7 @@
 
 #include <unordered_set>
 
-#include "csrc/control/c10d_fwd.h"
+#include "csrc/compat/c10d_fwd.h"
 #include "csrc/runtime/context.h"
 
 // Parts of a program that all ranks run together, across every context of the process. They are

@@ -67,7 +67,7 @@ Transport& TransportFactory::backend_for(c10::Device device) {
                       mesh_.shard_dim().global_rank(), " has sharded tensors on too many devices. ",
                       "Give each rank one device.");
     Channel& row = mesh_.shard_dim();
-    BackendPtr gathers = mesh_.communicator(row, device, "gathers");
+    CommunicatorPtr gathers = mesh_.communicator(row, device, "gathers");
     transport = add(std::make_unique<C10dTransport>(row, for_reads(), std::ssize(all_), device,
                                                     std::move(gathers),
                                                     mesh_.communicator(row, device, "reductions")));

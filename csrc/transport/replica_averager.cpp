@@ -7,11 +7,6 @@
 
 namespace lazyshard {
 
-ReplicaAverager::ReplicaAverager(c10::Device device, BackendPtr backend)
-    : device_(device), backend_(std::move(backend)), buffers_(device) {}
-
-ReplicaAverager::~ReplicaAverager() = default;
-
 TransferPtr ReplicaAverager::average(std::vector<at::Tensor> ranges, c10::ScalarType sent_as) {
   auto transfer = std::make_unique<WorkTransfer>(device_);
   std::vector<int64_t> lengths;
@@ -24,14 +19,15 @@ TransferPtr ReplicaAverager::average(std::vector<at::Tensor> ranges, c10::Scalar
   const at::Tensor sums = transfer->keep(buffers_.take(bytes)).narrow(0, 0, bytes).view(sent_as);
   std::vector<at::Tensor> parts = sums.split_with_sizes(lengths);
   for (size_t index = 0; index < ranges.size(); ++index) {
-    scale_into(parts[index], ranges[index], 1.0 / backend_->getSize());
+    scale_into(parts[index], ranges[index], 1.0 / communicator_->size());
   }
   std::vector<at::Tensor> operands{sums.view(c10::toRealValueType(sent_as))};
   c10d::AllreduceOptions options;
   if (device_.is_cpu()) {
     options.timeout = kNoTimeout;
   }
-  transfer->add(backend_->allreduce(operands, options));
+  transfer->launch(communicator_,
+                   [&](c10d::Backend& backend) { return backend.allreduce(operands, options); });
   transfer->then([this, ranges = std::move(ranges), parts = std::move(parts)] {
     const OnSideStream on_side(Side::kUnpack, device_, nullptr);
     for (size_t index = 0; index < ranges.size(); ++index) {

@@ -86,7 +86,13 @@ void SlotTransport::handle_nudge(const Message& nudge) {
   }
   const std::lock_guard lock(mutex_);
   if (nudge.epoch == epoch_) {
-    join_before(nudge.number + pace_.join_ahead);
+    try {
+      join_before(nudge.number + pace_.join_ahead);
+    } catch (const c10::DistError&) {
+      if (!channel_.watchdog().failed()) {  // Or it is no news, and reads may go on.
+        throw;
+      }
+    }
   } else if (nudge.epoch > epoch_) {
     early_nudge_ = std::max(early_nudge_, std::pair(nudge.epoch, nudge.number));
   }

@@ -38,24 +38,16 @@ def global_rank() -> int:
     return dist.get_rank() if dist.is_initialized() else 0
 
 
-def _start_default_group(device: torch.device) -> None:
-    backend = dist.get_default_backend_for_device(device)
-    if device.type == "cpu":
-        dist.init_process_group(backend)
-        return
-    # Checkpoints and object collectives want the CPU served too. Without device_id, NCCL may bind
-    # to LOCAL_RANK, wherever the model is.
-    dist.init_process_group(
-        f"cpu:gloo,{device.type}:{backend}", device_id=None if device.index is None else device
-    )
-
-
 def resolve(group: Group, device: torch.device) -> Grid:
     if group is None:
         if not dist.is_initialized():
             if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
                 return Grid([[0]], _line(None), _line(None))
-            _start_default_group(device)
+            backend = dist.get_default_backend_for_device(device)
+            # Checkpoints and object collectives want the CPU served too.
+            dist.init_process_group(
+                backend if device.type == "cpu" else f"cpu:gloo,{device.type}:{backend}"
+            )
         group = dist.group.WORLD
     if isinstance(group, DeviceMesh):
         if group.ndim > 2:

@@ -32,6 +32,13 @@ TEST(Options, ACopyOfNcclsKeepsTheUsersConfiguration) {
   EXPECT_TRUE(copy->is_high_priority_stream);
   EXPECT_FALSE(original->is_high_priority_stream);
 }
+
+TEST(Options, NcclsSplitsShareAnAbortOnlyIfTheyShareResources) {
+  const auto options = NcclOptions::create();
+  EXPECT_FALSE(shares_abort_with_splits(*options));
+  options->config.splitShare = 1;
+  EXPECT_TRUE(shares_abort_with_splits(*options));
+}
 #endif
 
 }  // namespace

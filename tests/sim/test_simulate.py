@@ -32,7 +32,7 @@ model = lazyshard.shard(torch.nn.Linear(beside.WIDTH, 1).to(device))
 model(torch.full((2,), 2.0 * rank, device=device)).backward()
 pair = dist.new_group([0, 1])
 if rank == 0:
-    print(model.weight.grad.tolist(), dist.group.WORLD.bound_device_id, sys.argv[1:])
+    print(model.weight.grad.tolist(), model.weight.device, sys.argv[1:])
 dist.destroy_process_group()
 """
     done = simulate(tmp_path, source, ["--ranks", "3"], ["--ranks", "a b", "--r"])

@@ -1,5 +1,6 @@
 #include "csrc/device/backend_options.h"
 #include "csrc/device/cuda/nccl_options.h"
+#include "csrc/device/cuda/nccl_variables.h"
 
 namespace lazyshard {
 
@@ -20,6 +21,11 @@ compat::OptionsPtr high_priority_copy(const c10d::Backend::Options& options) {
   }
   static_cast<NcclOptions&>(*copy).is_high_priority_stream = true;
   return copy;
+}
+
+bool shares_abort_with_splits(const c10d::Backend::Options& options) {
+  const auto* nccl = dynamic_cast<const NcclOptions*>(&options);
+  return nccl != nullptr && split_share_variable().value_or(nccl->config.splitShare == 1);
 }
 
 }  // namespace lazyshard

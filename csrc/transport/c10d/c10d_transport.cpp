@@ -10,7 +10,9 @@ namespace {
 
 // gloo's coalesced all-gather reads its operands from the host, wherever they are, and its
 // reduce-scatter cannot be polled. That one is an all-reduce underneath.
-bool is_gloo(const BackendPtr& backend) { return backend && backend->getBackendName() == "gloo"; }
+bool is_gloo(const CommunicatorPtr& communicator) {
+  return communicator && communicator->is_gloo();
+}
 
 // Joining takes the slot from this rank, which may be merely late.
 constexpr int kTicksBeforeCostlyNudge = 100;
@@ -18,15 +20,15 @@ constexpr int kTicksBeforeCostlyNudge = 100;
 }  // namespace
 
 C10dTransport::C10dTransport(Channel& channel, Transport& reads, int id, c10::Device device,
-                             BackendPtr gathers, BackendPtr reductions)
+                             CommunicatorPtr gathers, CommunicatorPtr reductions)
     : SlotTransport({"c10d", int64_t{256} << 20U, false}, {1, kTicksBeforeCostlyNudge}, channel,
                     id),
       reads_(reads),
       device_(device),
       gathers_(std::move(gathers)),
       reductions_(std::move(reductions)),
-      rank_(gathers_ ? gathers_->getRank() : 0),
-      ranks_(gathers_ ? gathers_->getSize() : 1),
+      rank_(gathers_ ? gathers_->rank() : 0),
+      ranks_(gathers_ ? gathers_->size() : 1),
       chunks_(device),
       buckets_(device) {}
 
@@ -100,16 +102,22 @@ TransferPtr C10dTransport::all_gather(const GatherLayout& unit, const at::Tensor
     for (int owner = 0; gathers_ && owner < ranks_; ++owner) {
       if (layout.length(owner) > 0) {
         std::vector<at::Tensor> place{place_of(owner)};
-        transfer->add(gathers_->broadcast(place, {.rootRank = owner}));
+        transfer->launch(gathers_, [&](c10d::Backend& backend) {
+          return backend.broadcast(place, {.rootRank = owner});
+        });
       }
     }
   }
   if (is_gloo(gathers_)) {
     for (size_t index = 0; index < chunks.size(); ++index) {
-      transfer->add(compat::all_gather_single(*gathers_, wholes[index], chunks[index]));
+      transfer->launch(gathers_, [&](c10d::Backend& backend) {
+        return compat::all_gather_single(backend, wholes[index], chunks[index]);
+      });
     }
   } else if (!chunks.empty()) {
-    transfer->add(compat::all_gather_single_coalesced(*gathers_, wholes, chunks));
+    transfer->launch(gathers_, [&](c10d::Backend& backend) {
+      return compat::all_gather_single_coalesced(backend, wholes, chunks);
+    });
   }
   transfer->then([copied = mark_stream(device_)] { return copied; });
   return transfer;
@@ -145,8 +153,10 @@ TransferPtr C10dTransport::reduce_scatter(std::vector<GradSlice> slices) {
     const c10::ScalarType real = c10::toRealValueType(dtype);
     std::vector<at::Tensor> input{bucket.view(-1).view(real)};
     at::Tensor output = sums.view(real);
-    transfer->add(in_place ? reductions_->allreduce(input)
-                           : compat::reduce_scatter_single(*reductions_, output, input[0]));
+    transfer->launch(reductions_, [&](c10d::Backend& backend) {
+      return in_place ? backend.allreduce(input)
+                      : compat::reduce_scatter_single(backend, output, input[0]);
+    });
   }
 
   const auto is_staged = [&](const GradSlice& slice) {

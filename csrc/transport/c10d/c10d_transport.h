@@ -1,6 +1,6 @@
 #pragma once
 
-#include "csrc/control/groups.h"
+#include "csrc/control/communicator.h"
 #include "csrc/transport/slot_transport.h"
 
 namespace lazyshard {
@@ -15,8 +15,8 @@ namespace lazyshard {
 class C10dTransport final : public SlotTransport {
  public:
   // `reads` serves what one rank reads alone.
-  C10dTransport(Channel& channel, Transport& reads, int id, c10::Device device, BackendPtr gathers,
-                BackendPtr reductions);
+  C10dTransport(Channel& channel, Transport& reads, int id, c10::Device device,
+                CommunicatorPtr gathers, CommunicatorPtr reductions);
 
   TransferPtr read(std::span<const ReadTarget> targets, const at::Tensor& out) override {
     return reads_.read(targets, out);
@@ -34,8 +34,8 @@ class C10dTransport final : public SlotTransport {
 
   Transport& reads_;
   const c10::Device device_;
-  const BackendPtr gathers_;
-  const BackendPtr reductions_;
+  const CommunicatorPtr gathers_;
+  const CommunicatorPtr reductions_;
   const int rank_;
   const int ranks_;
   StreamPoint ready_;                     // When the homes hold what the plan sends.

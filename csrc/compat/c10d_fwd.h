@@ -17,8 +17,6 @@ using BackendPtr = c10::intrusive_ptr<c10d::Backend>;
 using GroupPtr = c10::intrusive_ptr<c10d::ProcessGroup>;
 using WeakGroup = c10::weak_intrusive_ptr<c10d::ProcessGroup>;
 using StorePtr = c10::intrusive_ptr<c10d::Store>;
-
-struct Groups;
-struct MeshDimension;
+using WorkPtr = c10::intrusive_ptr<c10d::Work>;
 
 }  // namespace lazyshard
