@@ -12,6 +12,7 @@ import contextlib
 import ctypes
 import functools
 import os
+import shutil
 import subprocess
 import tempfile
 import time
@@ -140,6 +141,8 @@ def main() -> None:
         "--delay", type=float, default=2, help="milliseconds, each way on each host's link"
     )
     delay, prefix = parser.parse_args().delay, f"lazyshard{os.getpid()}"
+    if missing := [name for name in ("ip", "vde_switch", "wirefilter") if not shutil.which(name)]:
+        parser.error(f"{missing[0]} is missing. Install iproute2, vde-switch and vde-wirefilter.")
     for hosts in 2, 4:
         with Job(hosts, train, False) as job:
             expected = job.advance()
