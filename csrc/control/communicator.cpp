@@ -8,7 +8,11 @@ namespace lazyshard {
 Communicator::Communicator(BackendPtr backend, c10::Device device, bool may_abort)
     : backend_(std::move(backend)), device_(device), may_abort_(may_abort) {}
 
-Communicator::~Communicator() = default;
+Communicator::~Communicator() {
+  if (!may_abort_ && !has_ended_) {
+    abandon();  // The destructor of torch's NCCL backend would abort it.
+  }
+}
 
 int Communicator::rank() const { return backend_->getRank(); }
 
@@ -17,17 +21,44 @@ int Communicator::size() const { return backend_->getSize(); }
 bool Communicator::is_gloo() const { return backend_->getBackendName() == "gloo"; }
 
 WorkPtr Communicator::launch(Launch collective) {
-  ++open_;  // First, so that whoever gives up either sees this launch or stops it.
-  if (given_up_) {
-    note_end();
-    C10_THROW_ERROR(DistError, "lazyshard: " + reason_);
+  std::unique_lock lock(mutex_);
+  TORCH_CHECK_WITH(DistError, refusal_.empty(), "lazyshard: ", refusal_);
+  ++launching_;
+  lock.unlock();
+  WorkPtr work = collective(*backend_);  // If it throws, nobody knows what runs, so it stays busy.
+  lock.lock();
+  --launching_;
+  return open_.emplace_back(std::move(work));
+}
+
+void Communicator::note_end(const WorkPtr& work) {
+  const std::lock_guard lock(mutex_);
+  std::erase(open_, work);
+}
+
+bool Communicator::is_busy() {
+  const std::lock_guard lock(mutex_);
+  try {
+    const c10::DeviceGuard on_device(device_);
+    return launching_ > 0 ||
+           !std::ranges::all_of(open_, [](const WorkPtr& work) { return work->isCompleted(); });
+  } catch (const std::exception&) {
+    return true;
   }
-  return collective(*backend_);
 }
 
 void Communicator::give_up(const std::string& reason) {
-  reason_ = reason;
-  given_up_ = true;
+  const std::lock_guard lock(mutex_);
+  if (refusal_.empty()) {
+    refusal_ = reason;
+  }
+}
+
+void Communicator::abandon() const {
+  static std::mutex mutex;
+  static auto* const abandoned = new std::vector<BackendPtr>;
+  const std::lock_guard lock(mutex);
+  abandoned->push_back(backend_);
 }
 
 void Communicator::abort() {
@@ -39,7 +70,7 @@ void Communicator::abort() {
 void Communicator::shut_down() { end(&c10d::Backend::shutdown); }
 
 void Communicator::end(void (c10d::Backend::*ending)()) {
-  given_up_ = true;
+  give_up("this rank has left the job.");
   const std::lock_guard lock(ending_);
   if (!std::exchange(has_ended_, true)) {
     const c10::DeviceGuard on_device(device_);  // A new thread would open the first device.

@@ -3,16 +3,16 @@
 #include <c10/core/Device.h>
 #include <c10/util/FunctionRef.h>
 
-#include <atomic>
 #include <memory>
 #include <mutex>
 #include <string>
+#include <vector>
 
 #include "csrc/compat/c10d_fwd.h"
 
 namespace lazyshard {
 
-// A c10d backend of the engine's own, and how many collectives it has open. Safe to use from any
+// A c10d backend of the engine's own, and the collectives that it has open. Safe to use from any
 // thread, though the ranks must agree on the order of the launches.
 class Communicator {
  public:
@@ -26,18 +26,21 @@ class Communicator {
   int size() const;
   bool is_gloo() const;
 
-  // The collective is open from before it is issued, which may block, until note_end().
   WorkPtr launch(Launch collective);
-  void note_end() { --open_; }
-  bool is_busy() const { return open_ > 0; }
+  // Call it when the host has seen the collective end, so that its work may go.
+  void note_end(const WorkPtr& work);
+  // Whether a collective is being issued, which may block, or is still running.
+  bool is_busy();
 
-  // Call it at most once, before any end. Later launches throw `reason`, since after an abort torch
-  // would connect anew and wait for a dead peer.
+  // Later launches throw `reason`, since after an abort torch would connect anew and wait for a
+  // dead peer.
   void give_up(const std::string& reason);
   // Only the first of these has any effect, and a later one waits for it. A shutdown needs every
   // rank, and an abort leaves anything in the outputs of the open collectives.
   void abort();
   void shut_down();
+  // Keeps the backend until the process ends, for when its destructor would hang or do harm.
+  void abandon() const;
 
  private:
   void end(void (c10d::Backend::*ending)());
@@ -45,9 +48,12 @@ class Communicator {
   const BackendPtr backend_;
   const c10::Device device_;
   const bool may_abort_;
-  std::atomic<int> open_ = 0;
-  std::atomic<bool> given_up_ = false;
-  std::string reason_ = "this rank has left the job.";
+
+  std::mutex mutex_;
+  int launching_ = 0;
+  std::vector<WorkPtr> open_;
+  std::string refusal_;
+
   std::mutex ending_;
   bool has_ended_ = false;
 };

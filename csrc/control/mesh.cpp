@@ -64,7 +64,9 @@ Mesh::~Mesh() {
   if (closed_broken_.value_or(false)) {
     // gloo's worker may be in a collective that will never end, and its destructor would wait.
     for (const Dimension* dimension : {&row_, &column_}) {
-      static_cast<void>(std::make_unique<CommunicatorPtr>(dimension->handles->on_host).release());
+      if (const CommunicatorPtr& on_host = dimension->handles->on_host) {
+        on_host->abandon();
+      }
     }
   }
 }

@@ -58,7 +58,7 @@ class WorkTransfer : public Transfer {
       const OnSideStream on_side(Side::kWait, device_, nullptr);
       work->wait();
       point_ = mark_stream(device_);
-      communicator->note_end();
+      communicator->note_end(work);
     }
     while (!point_ || point_->query()) {
       point_.reset();

@@ -27,8 +27,8 @@
 //   3. transport   CacheEntry::polling, then SlotTransport::mutex_.
 //   4. store       ShardServer or ReleaseVote, then ShardStore: each shard's data and version.
 //                  Or the Downloader, which is held while the device copies.
-//   5. control     Channel, Watchdog, Teardown, Link and each Connection. Each is held alone,
-//                  over no wait.
+//   5. control     Channel, Watchdog, Link and each Connection, each held alone; or Teardown,
+//                  then a Communicator. None is held over a wait.
 //
 // The service and link threads never take the first two, so they serve whatever the program does.
 //

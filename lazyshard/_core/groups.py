@@ -38,16 +38,26 @@ def global_rank() -> int:
     return dist.get_rank() if dist.is_initialized() else 0
 
 
+def _start_default_group(device: torch.device) -> None:
+    backend = dist.get_default_backend_for_device(device)
+    if device.type == "cpu":
+        dist.init_process_group(backend)
+        return
+    # From torch 2.15, NCCL binds to LOCAL_RANK unless it is told where the model is. Before that,
+    # naming the device would change what barrier() and new_group() do.
+    binds = device.index is not None and torch.__version__ >= "2.15"
+    # Checkpoints and object collectives want the CPU served too.
+    dist.init_process_group(
+        f"cpu:gloo,{device.type}:{backend}", device_id=device if binds else None
+    )
+
+
 def resolve(group: Group, device: torch.device) -> Grid:
     if group is None:
         if not dist.is_initialized():
             if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
                 return Grid([[0]], _line(None), _line(None))
-            backend = dist.get_default_backend_for_device(device)
-            # Checkpoints and object collectives want the CPU served too.
-            dist.init_process_group(
-                backend if device.type == "cpu" else f"cpu:gloo,{device.type}:{backend}"
-            )
+            _start_default_group(device)
         group = dist.group.WORLD
     if isinstance(group, DeviceMesh):
         if group.ndim > 2:

@@ -22,13 +22,22 @@ struct EndCounter final : c10d::Backend {
   std::counting_semaphore<> aborted{0};
 };
 
+struct FixedWork final : c10d::Work {
+  explicit FixedWork(bool has_ended) : has_ended(has_ended) {}
+
+  bool isCompleted() override { return has_ended; }
+
+  bool has_ended;
+};
+
 struct Watched {
   explicit Watched(Teardown& teardown, bool may_abort = true)
       : communicator(std::make_shared<Communicator>(backend, at::kCPU, may_abort)) {
     teardown.add(communicator);
   }
-  void launch() const {
-    communicator->launch([](c10d::Backend& /*backend*/) { return WorkPtr(); });
+  void launch(bool ends = false) const {
+    communicator->launch(
+        [&](c10d::Backend& /*backend*/) { return c10::make_intrusive<FixedWork>(ends); });
   }
   std::pair<int, int> aborts_and_shutdowns() const { return {backend->aborts, backend->shutdowns}; }
 
@@ -40,8 +49,8 @@ TEST(Teardown, AFailureAbortsTheBusyAndLeavesTheIdleUntilTheEnd) {
   Teardown teardown(std::chrono::milliseconds(50));
   const Watched idle(teardown);
   const Watched busy(teardown);
-  idle.launch();
-  idle.communicator->note_end();
+  idle.launch(/*ends=*/true);  // Though nobody has waited for it.
+  EXPECT_FALSE(idle.communicator->is_busy());
   busy.launch();
   teardown.after_failure("rank 1 is gone.");
   EXPECT_TRUE(teardown.may_have_aborted());
@@ -64,11 +73,14 @@ TEST(Teardown, OnlyRanksThatCloseTogetherShutDown) {
 
 TEST(Teardown, NoAbortReachesTheProgramsOwnCommunicator) {
   Teardown teardown(std::chrono::milliseconds(0));
-  const Watched sharing(teardown, /*may_abort=*/false);
+  Watched sharing(teardown, /*may_abort=*/false);
   sharing.launch();
   teardown.after_failure("rank 1 is gone.");
   teardown.close(/*together=*/false);
   EXPECT_EQ(sharing.aborts_and_shutdowns(), std::pair(0, 0));
+  const c10::weak_intrusive_ptr<EndCounter> backend(std::exchange(sharing.backend, {}));
+  sharing.communicator.reset();
+  EXPECT_FALSE(backend.expired());  // NCCL's destructor would abort too.
 }
 
 }  // namespace

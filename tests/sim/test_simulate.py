@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from launch import ROOT
 
 pytestmark = pytest.mark.simulated
@@ -32,12 +33,13 @@ model = lazyshard.shard(torch.nn.Linear(beside.WIDTH, 1).to(device))
 model(torch.full((2,), 2.0 * rank, device=device)).backward()
 pair = dist.new_group([0, 1])
 if rank == 0:
-    print(model.weight.grad.tolist(), model.weight.device, sys.argv[1:])
+    print(model.weight.grad.tolist(), dist.group.WORLD.bound_device_id, sys.argv[1:])
 dist.destroy_process_group()
 """
     done = simulate(tmp_path, source, ["--ranks", "3"], ["--ranks", "a b", "--r"])
     assert done.returncode == 0, done.stderr
-    assert done.stdout == "[[2.0, 2.0]] sim:0 ['--ranks', 'a b', '--r']\n"
+    bound = "sim:0" if torch.__version__ >= "2.15" else None
+    assert done.stdout == f"[[2.0, 2.0]] {bound} ['--ranks', 'a b', '--r']\n"
     assert sorted(re.findall(r"^rank (\d): [\d,]+ launches", done.stderr, re.M)) == list("012")
 
 

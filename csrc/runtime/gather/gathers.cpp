@@ -99,8 +99,13 @@ void Gathers::start(Unit& unit, int slot) {
   const ProfilerScope gathering("gather", unit.name);
   unit.cache->streams().overtake(unit.layout.device());
   if (slot >= 0 && entry.pins == 0 && is_settled(unit)) {
-    entry.arriving = channel_.watchdog().naming_losses(
-        [&] { return unit.transport->gather(slot, entry.buffer); });
+    try {
+      entry.arriving = channel_.watchdog().naming_losses(
+          [&] { return unit.transport->gather(slot, entry.buffer); });
+    } catch (...) {
+      std::ranges::fill(entry.generations, -1);  // Part of the gather may have started.
+      throw;
+    }
   }
   entry.is_planned = entry.arriving != nullptr;
   if (entry.is_planned) {  // It brings every member, in the dtype that the plan has fixed.
