@@ -188,7 +188,7 @@ class Hooks final : public at::PrivateUse1HooksInterface {
 
 // It is registered before lazyshard's handler, so it runs after that.
 void report_at_exit(int status, void* process) {
-  if (reinterpret_cast<intptr_t>(process) != getpid()) {
+  if (*static_cast<const pid_t*>(process) != getpid()) {
     return;
   }
   Communicator::check_that_splits_have_ended();
@@ -219,7 +219,8 @@ TORCH_LIBRARY(sim, library) {
   c10::impl::registerDeviceGuard(kSim, new Guard);
   c10::SetAllocator(kSim, &device_allocator());
   at::RegisterPrivateUse1HooksInterface(new Hooks);
-  on_exit(report_at_exit, reinterpret_cast<void*>(intptr_t{getpid()}));
+  static pid_t process = getpid();
+  on_exit(report_at_exit, &process);
   library.def("counts", &read_counts);
   library.def("set_patience", [](double seconds) { patience_in_seconds() = seconds; });
   library.def("set_implicit_syncs", &set_implicit_syncs);
