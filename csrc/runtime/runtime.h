@@ -28,7 +28,8 @@
 //   4. store       ShardServer or ReleaseVote, then ShardStore: each shard's data and version.
 //                  Or the Downloader, which is held while the device copies.
 //   5. control     Channel, Watchdog, Link and each Connection, each held alone; or Teardown,
-//                  then a Communicator. None is held over a wait.
+//                  then a Communicator. None is held over a wait, but for Communicator::ending_,
+//                  which only Teardown's own threads take.
 //
 // The service and link threads never take the first two, so they serve whatever the program does.
 //
