@@ -1,7 +1,8 @@
 # Chooses from csrc/device/cuda what this machine can compile. Sets cuda_sources and cuda_status, and
 # defines cuda_support, with the flags and libraries for those sources, and perhaps pack_kernel.
 #
-# The NCCL code needs headers alone, and torch's wheels bring those. The kernel needs nvcc.
+# The code for NCCL and the driver needs headers alone, and torch's wheels bring those. The kernel
+# needs nvcc.
 
 string(STRIP "$ENV{LAZYSHARD_CUDA}" cuda_wish)
 string(TOUPPER "${cuda_wish}" cuda_wish)
@@ -45,7 +46,8 @@ else()
   endif()
   find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${wheel_includes} ${toolkit_includes})
   set(cuda_includes ${NCCL_INCLUDE_DIR})
-  foreach(header cuda_runtime.h crt/host_defines.h nv/target cublas_v2.h cusparse.h cusolverDn.h)
+  foreach(header cuda.h cuda_runtime.h crt/host_defines.h nv/target cublas_v2.h cusparse.h
+                 cusolverDn.h)
     unset(folder)
     find_path(folder ${header} PATHS ${toolkit_includes} ${wheel_includes} "${cuda_folder}/host_only"
               PATH_SUFFIXES cccl NO_DEFAULT_PATH NO_CACHE)
@@ -60,13 +62,14 @@ else()
 endif()
 
 if(cuda_includes)
-  list(APPEND cuda_sources "${cuda_folder}/nccl.cpp")
+  list(APPEND cuda_sources "${cuda_folder}/driver.cpp" "${cuda_folder}/nccl.cpp")
   target_include_directories(cuda_support SYSTEM INTERFACE ${cuda_includes})
   target_compile_definitions(cuda_support INTERFACE USE_C10D_NCCL)
   target_link_libraries(cuda_support INTERFACE "${TORCH_ROOT}/lib/libc10_cuda.so"
                                                "${TORCH_ROOT}/lib/libtorch_cuda.so")
 else()
-  list(APPEND cuda_sources "${cuda_folder}/nccl_not_built.cpp")
+  list(APPEND cuda_sources "${cuda_folder}/driver_not_built.cpp"
+                           "${cuda_folder}/nccl_not_built.cpp")
 endif()
 
 if(cuda_obstacle)

@@ -20,21 +20,24 @@ bool waits_on_host(c10d::ProcessGroup& group, c10::DispatchKeySet keys) {
 
 class CountingKernel final : public c10::OperatorKernel {
  public:
-  CountingKernel(const Rule& rule, size_t group, size_t async)
+  CountingKernel(const Rule& rule, size_t group, std::optional<size_t> async)
       : rule_(rule), group_(group), async_(async) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
     const auto arguments = torch::jit::last(*stack, rule_.schema->arguments().size());
     const auto group = arguments[group_].toCustomClass<c10d::ProcessGroup>();
-    const bool blocks = !arguments[async_].toBool();
+    const bool blocks = async_ && !arguments[*async_].toBool();
     const bool is_real =
         !keys.has_backend(c10::BackendComponent::MetaBit) && !group->getDeviceTypes().empty();
+    std::optional<ProgramsCall> call;
     if (is_real) {
-      before_collective(*group, rule_.name);
+      call.emplace(*group, rule_.name,
+                   async_ ? ProgramsCall::Kind::kCollective : ProgramsCall::Kind::kPointToPoint,
+                   keys.highestBackendKey() != c10::BackendComponent::CPUBit);
     }
     op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kCountingKey),
                        stack);
-    if (is_real) {
+    if (is_real && async_) {
       after_collective(*group, rule_.name, blocks,
                        waits_on_host(*group, keys) ? work_in(stack->back()) : nullptr);
     }
@@ -43,7 +46,8 @@ class CountingKernel final : public c10::OperatorKernel {
  private:
   Rule rule_;
   size_t group_;
-  size_t async_;
+  std::optional<size_t>
+      async_;  // Sends and receives have no such flag, and rightly differ by rank.
 };
 
 }  // namespace
@@ -52,15 +56,13 @@ std::optional<c10::KernelFunction> counting_kernel(const c10::OperatorHandle& op
   if (!op.schema().name().starts_with("c10d::") || op.schema().returns().empty()) {
     return std::nullopt;
   }
-  // Sends and receives have no such flag, and rightly differ between ranks.
   const Rule rule(op);
   const auto group = rule.find("process_group");
-  const auto async = rule.find("async_op");
-  if (!group || !async) {
+  if (!group) {
     return std::nullopt;
   }
   return c10::KernelFunction::makeFromBoxedFunctor(
-      std::make_unique<CountingKernel>(rule, *group, *async));
+      std::make_unique<CountingKernel>(rule, *group, rule.find("async_op")));
 }
 
 }  // namespace lazyshard

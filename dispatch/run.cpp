@@ -47,6 +47,7 @@ void run_sharded(const Call& call) {
   } else {  // Every operand has its data.
     run_view(call, operands);
   }
+  std::ranges::for_each(casts, &Pin::confirm);
   init.mark_written();
 }
 

@@ -118,6 +118,7 @@ void run_pinned(const Call& call) {
     }
   });
   call.run();
+  std::ranges::for_each(pins, &Pin::confirm);
   for (const c10::IValue& result : call.results()) {
     Call::for_each_in(result, restore_key);
   }

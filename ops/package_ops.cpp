@@ -108,6 +108,8 @@ TORCH_LIBRARY_FRAGMENT(lazyshard, m) {
       "_local_elements",
       +[](const at::Tensor& tensor) { return local_elements(tensor, /*watched=*/false); });
   m.def("_verify", &verify_all);
+  m.def("_hash_of_values", &hash_of_values);
+  m.def("_vouch_for_operands", &vouch_for_operands);
   m.def("_note_forward", &note_forward);
   m.def("_check_initialized", &check_initialized);
   m.def("_begin_overwrite", &begin_overwrite);

@@ -75,4 +75,14 @@ std::string first_text(Channel& channel, const std::string& text) {
   return result;
 }
 
+std::string first_error(Channel& channel, std::string_view what, c10::function_ref<void()> step) {
+  std::string mine;
+  try {
+    step();
+  } catch (const c10::Error& error) {
+    mine = c10::str("rank ", channel.global_rank(), " could not ", what, " (", error.msg(), ")");
+  }
+  return first_text(channel, mine);
+}
+
 }  // namespace lazyshard

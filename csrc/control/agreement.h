@@ -34,5 +34,7 @@ void broadcast(Channel& channel, Span bytes, std::string_view doing);
 
 // The text of the lowest rank that has one; empty if none has.
 std::string first_text(Channel& channel, const std::string& text);
+// Runs `step`, and says which rank could not do `what`, and why. Empty if all could.
+std::string first_error(Channel& channel, std::string_view what, c10::function_ref<void()> step);
 
 }  // namespace lazyshard

@@ -1,5 +1,8 @@
 #include "csrc/control/channel.h"
 
+#include <pthread.h>
+
+#include "csrc/control/device_transfer.h"
 #include "csrc/device/no_dispatch_guard.h"
 
 namespace lazyshard {
@@ -19,8 +22,7 @@ Channel::Channel(std::vector<Descriptor> sockets, int rank, std::vector<int> glo
 }
 
 void Channel::subscribe(Message::Type type, Handler handler) {
-  const std::lock_guard lock(mutex_);
-  handlers_.emplace_back(type, std::move(handler));
+  handlers_.emplace(type, std::move(handler));
 }
 
 void Channel::start() {
@@ -52,6 +54,10 @@ void Channel::deliver(int source, std::span<const std::byte> bytes) {
     run_handler(source, [&] { watchdog_.handle(*this, source, *message); });
     return;
   }
+  if (message->type == Message::Type::kOffer) {
+    run_handlers(source, *message);
+    return;
+  }
   {
     const std::lock_guard lock(mutex_);
     inbox_.emplace_back(source, std::move(*message));
@@ -60,8 +66,7 @@ void Channel::deliver(int source, std::span<const std::byte> bytes) {
 }
 
 void Channel::serve() {
-  const NoDispatchGuard hidden;
-  std::vector<Handler> handlers;
+  pthread_setname_np(pthread_self(), "lazyshard-serve");
   while (true) {
     std::unique_lock lock(mutex_);
     inbox_changed_.wait(lock, [&] { return closing_ || !inbox_.empty(); });
@@ -70,16 +75,16 @@ void Channel::serve() {
     }
     const std::pair<int, Message> next = std::move(inbox_.front());
     inbox_.pop_front();
-    for (const auto& [type, handler] : handlers_) {
-      if (type == next.second.type && !watchdog_.is_stopped()) {
-        handlers.push_back(handler);
-      }
-    }
     lock.unlock();
-    for (const Handler& handler : handlers) {
-      run_handler(next.first, [&] { handler(next.first, next.second); });
-    }
-    handlers.clear();
+    run_handlers(next.first, next.second);
+  }
+}
+
+void Channel::run_handlers(int source, const Message& message) {
+  const NoDispatchGuard hidden;
+  const auto found = handlers_.find(message.type);
+  if (found != handlers_.end() && !watchdog_.is_stopped()) {
+    run_handler(source, [&] { found->second(source, message); });
   }
 }
 
@@ -89,6 +94,15 @@ void Channel::run_handler(int source, const std::function<void()>& handler) {
   } catch (const std::exception& error) {
     watchdog_.report(c10::str("rank ", global_rank(), " could not answer rank ",
                               global_rank(source), ": ", error.what()));
+  }
+}
+
+void Channel::await_on_host(StreamPoint point, std::string_view doing, Fault tolerated) {
+  if (point) {
+    DeviceTransfer transfer(std::nullopt, std::move(point));
+    transfer.end_on_host();
+    await(transfer, doing, tolerated);
+    watchdog_.confirm(tolerated);
   }
 }
 

@@ -12,13 +12,14 @@ constexpr int kAgreement = 1;
 constexpr int kSetup = 2;
 constexpr int kReduce = 3;
 constexpr int kReceipt = 4;
-constexpr int kFirstSlot = 16;  // One tag for each slot of the plan.
+constexpr int kGather = 5;
 constexpr int kFirstReply = 1 << 24;
 constexpr int kReplies = 1 << 24;
 }  // namespace tags
 
-// The ranks along one dimension of the mesh, and the messages among them. The watchdog gets its own
-// on the link's thread. The rest queue for the service thread, which may wait for a device.
+// The ranks along one dimension of the mesh, and the messages among them. The watchdog and the
+// offers get theirs on the link's thread. The rest queue for the service thread, which may wait for
+// a device.
 class Channel {
  public:
   // It must not wait for another rank, or take the context's lock.
@@ -43,6 +44,7 @@ class Channel {
   // How many messages other than tensor data this rank has sent.
   int64_t control_messages() const { return control_messages_; }
 
+  // One for each type, before start().
   void subscribe(Message::Type type, Handler handler);
   void start();
   // Stops the threads, after a moment for the last messages to leave.
@@ -56,6 +58,8 @@ class Channel {
   // Runs what a message from `source` has asked for. An error fails the job, and is not thrown.
   void run_handler(int source, const std::function<void()>& handler);
 
+  // Waits on the host until the device has come to `point`, if there is one.
+  void await_on_host(StreamPoint point, std::string_view doing, Fault tolerated = Fault::kNone);
   // Watchdog::await, for a transfer among these ranks.
   void await(Transfer& transfer, std::string_view doing, Fault tolerated = Fault::kNone) {
     watchdog_.await(*this, transfer, doing, tolerated);
@@ -66,6 +70,7 @@ class Channel {
 
   void deliver(int source, std::span<const std::byte> bytes);
   void serve();
+  void run_handlers(int source, const Message& message);
 
   const int rank_;
   const std::vector<int> global_ranks_;
@@ -74,12 +79,12 @@ class Channel {
   std::atomic<std::chrono::milliseconds> timeout_;
   std::atomic<int64_t> control_messages_ = 0;
   BufferPool pool_;
+  std::map<Message::Type, Handler> handlers_;
   Link link_;
 
   std::mutex mutex_;
   std::condition_variable inbox_changed_;
   std::deque<std::pair<int, Message>> inbox_;
-  std::vector<std::pair<Message::Type, Handler>> handlers_;
   bool closing_ = false;
   std::thread service_;
 };

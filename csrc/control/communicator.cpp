@@ -3,10 +3,15 @@
 #include <c10/core/DeviceGuard.h>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
+#include "csrc/control/transfer.h"
+
 namespace lazyshard {
 
 Communicator::Communicator(BackendPtr backend, c10::Device device, bool may_abort)
-    : backend_(std::move(backend)), device_(device), may_abort_(may_abort) {}
+    : backend_(std::move(backend)),
+      device_(device),
+      may_abort_(may_abort),
+      is_gloo_(backend_->getBackendName() == "gloo") {}
 
 Communicator::~Communicator() {
   if (!may_abort_ && !has_ended_) {
@@ -18,30 +23,38 @@ int Communicator::rank() const { return backend_->getRank(); }
 
 int Communicator::size() const { return backend_->getSize(); }
 
-bool Communicator::is_gloo() const { return backend_->getBackendName() == "gloo"; }
+void Communicator::check_not_given_up() {
+  TORCH_CHECK_WITH(DistError, refusal_.empty(), "lazyshard: ", refusal_);
+}
 
 WorkPtr Communicator::launch(Launch collective) {
   std::unique_lock lock(mutex_);
-  TORCH_CHECK_WITH(DistError, refusal_.empty(), "lazyshard: ", refusal_);
+  check_not_given_up();
   ++launching_;
   lock.unlock();
   WorkPtr work = collective(*backend_);  // If it throws, nobody knows what runs, so it stays busy.
+  WorkPtr earlier = is_gloo_ ? nullptr : work;  // gloo has no abort, and its work holds tensors.
   lock.lock();
   --launching_;
-  return open_.emplace_back(std::move(work));
+  earlier.swap(last_);
+  lock.unlock();
+  return work;
 }
 
-void Communicator::note_end(const WorkPtr& work) {
-  const std::lock_guard lock(mutex_);
-  std::erase(open_, work);
+void Communicator::run(Launch collective) {
+  const WorkPtr work = launch(collective);
+  while (is_gloo() && !poll_for_a_tick([&] { return work->isCompleted(); })) {
+    const std::lock_guard lock(mutex_);
+    check_not_given_up();
+  }
+  work->wait();
 }
 
 bool Communicator::is_busy() {
   const std::lock_guard lock(mutex_);
   try {
     const c10::DeviceGuard on_device(device_);
-    return launching_ > 0 ||
-           !std::ranges::all_of(open_, [](const WorkPtr& work) { return work->isCompleted(); });
+    return launching_ > 0 || (last_ && !last_->isCompleted());
   } catch (const std::exception&) {
     return true;
   }

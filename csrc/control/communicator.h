@@ -6,13 +6,12 @@
 #include <memory>
 #include <mutex>
 #include <string>
-#include <vector>
 
 #include "csrc/compat/c10d_fwd.h"
 
 namespace lazyshard {
 
-// A c10d backend of the engine's own, and the collectives that it has open. Safe to use from any
+// A c10d backend of the engine's own, and whether it is still at work. Safe to use from any
 // thread, though the ranks must agree on the order of the launches.
 class Communicator {
  public:
@@ -24,11 +23,11 @@ class Communicator {
 
   int rank() const;
   int size() const;
-  bool is_gloo() const;
+  bool is_gloo() const { return is_gloo_; }
 
   WorkPtr launch(Launch collective);
-  // Call it when the host has seen the collective end, so that its work may go.
-  void note_end(const WorkPtr& work);
+  // The same, as if it ran on the current stream. With gloo, the host waits for its end.
+  void run(Launch collective);
   // Whether a collective is being issued, which may block, or is still running.
   bool is_busy();
 
@@ -43,15 +42,17 @@ class Communicator {
   void abandon() const;
 
  private:
+  void check_not_given_up();
   void end(void (c10d::Backend::*ending)());
 
   const BackendPtr backend_;
   const c10::Device device_;
   const bool may_abort_;
+  const bool is_gloo_;
 
   std::mutex mutex_;
   int launching_ = 0;
-  std::vector<WorkPtr> open_;
+  WorkPtr last_;  // They end in order.
   std::string refusal_;
 
   std::mutex ending_;

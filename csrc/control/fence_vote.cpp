@@ -17,7 +17,6 @@ constexpr std::string_view kVoting = "for the other ranks";
 struct FenceMessage {
   uint64_t subject;
   uint64_t trace;
-  Progress progress;
   uint32_t subjects_differ;
   uint32_t traces_differ;
   std::array<uint64_t, kInlineWords> words;
@@ -26,8 +25,6 @@ struct FenceMessage {
 FenceMessage merge_messages(FenceMessage a, const FenceMessage& b) {
   a.subjects_differ |= b.subjects_differ | static_cast<uint32_t>(a.subject != b.subject);
   a.traces_differ |= b.traces_differ | static_cast<uint32_t>(a.trace != b.trace);
-  std::ranges::transform(a.progress, b.progress, a.progress.begin(),
-                         [](int32_t x, int32_t y) { return std::max(x, y); });
   std::ranges::transform(a.words, b.words, a.words.begin(), std::bit_or<>());
   return a;
 }
@@ -74,7 +71,6 @@ FenceVote vote(Channel& channel, WriteLog& log, std::string_view topic, uint64_t
   }
   FenceMessage message{mix(mix(hash_text(topic), digest), flags.size()),
                        mine.trace.value_or(0),
-                       mine.progress,
                        0,
                        static_cast<uint32_t>(!mine.trace),
                        {}};
@@ -90,8 +86,7 @@ FenceVote vote(Channel& channel, WriteLog& log, std::string_view topic, uint64_t
   for (size_t bit = 0; bit < flags.size(); ++bit) {
     flags[bit] = (words[bit / kWordBits] >> (bit % kWordBits) & 1U) != 0;
   }
-  return {std::move(flags), message.traces_differ != 0 ? std::nullopt : mine.trace,
-          message.progress};
+  return {std::move(flags), message.traces_differ != 0 ? std::nullopt : mine.trace};
 }
 
 std::string first_difference(Channel& channel, const std::vector<std::string>& lines,

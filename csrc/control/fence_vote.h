@@ -5,15 +5,10 @@
 
 namespace lazyshard {
 
-// How far each of a context's transports has come in its plan.
-constexpr size_t kMaxTransports = 32;
-using Progress = std::array<int32_t, kMaxTransports>;
-
 // What a rank brings to a fence, and what all take away.
 struct FenceVote {
   std::vector<bool> flags{};        // Set if set on any rank.
   std::optional<uint64_t> trace{};  // Kept if it is the same on every rank.
-  Progress progress{};              // The most over the ranks.
 };
 
 // Collective. Fails the job, naming the first difference, unless every rank has come for the same

@@ -36,6 +36,7 @@ struct Mesh::Handles {
   Handles(const MeshDimension& ranks, c10::Device device) : group(ranks.group) {
     if (ranks.size() > 1) {
       const NoDispatchGuard hidden;
+      Offers::quiet_all();
       name = fresh_name(*ranks.group, device);
       store = part_of_store(ranks.group->getStore(), name);
     }
@@ -86,10 +87,10 @@ void Mesh::close() {
     }
     teardown_.close(has_shaken_hands_);
   }
+  offers_.close();
 }
 
-CommunicatorPtr Mesh::communicator(const Channel& channel, c10::Device device,
-                                   std::string_view use) {
+CommunicatorPtr Mesh::communicator(const Channel& channel, c10::Device device) {
   const Handles& handles = *dimension_of(channel).handles;
   if (!handles.store) {
     return {};
@@ -97,11 +98,10 @@ CommunicatorPtr Mesh::communicator(const Channel& channel, c10::Device device,
   const GroupPtr group = handles.group.lock();
   TORCH_CHECK(group, "lazyshard: tensors cannot move to ", device,
               " once their process group is destroyed.");
+  Offers::quiet_all();
   CommunicatorPtr communicator =
-      private_communicator(*group, device, c10::str(handles.name, "/", device.type(), "/", use));
-  if (!device.is_cpu()) {
-    teardown_.add(communicator);
-  }
+      private_communicator(*group, device, c10::str(handles.name, "/", device.type()));
+  teardown_.add(communicator);
   return communicator;
 }
 
@@ -121,6 +121,12 @@ CommunicatorPtr Mesh::host_communicator(const Channel& channel) {
 void Mesh::reach_barrier(std::string_view topic, int64_t epoch) {
   watchdog_.set_position(topic, epoch);
   order_.reach_fence(topic);
+  offers_.reach_barrier();
+}
+
+void Mesh::pass_barrier() {
+  order_.pass_fence();
+  offers_.pass_barrier();
 }
 
 FenceVote Mesh::vote(std::string_view topic, uint64_t digest, FenceVote mine) {
@@ -155,10 +161,9 @@ at::Tensor Mesh::sum(at::Tensor tensor) {
   std::vector<at::Tensor> tensors{std::move(tensor)};
   for (Channel* channel : channels()) {
     if (const CommunicatorPtr communicator = host_communicator(*channel)) {
-      WorkTransfer transfer(at::kCPU);
-      transfer.launch(communicator, [&](c10d::Backend& backend) {
+      WorkTransfer transfer(communicator->launch([&](c10d::Backend& backend) {
         return backend.allreduce(tensors, {.timeout = kNoTimeout});
-      });
+      }));
       channel->await(transfer, "for the other ranks' gradients");
     }
   }

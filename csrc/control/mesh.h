@@ -2,6 +2,7 @@
 
 #include "csrc/compat/c10d_fwd.h"
 #include "csrc/control/fence_vote.h"
+#include "csrc/control/offers.h"
 
 // Note [Shards and replicas]
 // The ranks of a context form a 2-D mesh. The ranks of a row (the shard dimension) split each
@@ -27,6 +28,7 @@ class Mesh {
   std::array<Channel*, 2> channels() { return {&row_.channel, &column_.channel}; }
   Watchdog& watchdog() { return watchdog_; }
   CollectiveOrder& order() { return order_; }
+  Offers& offers() { return offers_; }
 
   int size() const { return row_.channel.size() * column_.channel.size(); }
   bool is_first() const { return row_.channel.rank() == 0 && column_.channel.rank() == 0; }
@@ -39,16 +41,17 @@ class Mesh {
   void close();
 
   // Collective. A communicator for `device` over the ranks of one of the channels; null if this
-  // rank is alone there. `use` tells several apart.
-  CommunicatorPtr communicator(const Channel& channel, c10::Device device, std::string_view use);
+  // rank is alone there.
+  CommunicatorPtr communicator(const Channel& channel, c10::Device device);
   // Collective the first time. The same for host memory, whatever the group's backend. The
   // channel's waits must time its collectives: give them kNoTimeout.
   CommunicatorPtr host_communicator(const Channel& channel);
 
-  // Before each barrier, so that a wait that cannot end is explained.
+  // Around each barrier, so that a wait that cannot end is given up or explained.
   void reach_barrier(std::string_view topic, int64_t epoch);
+  void pass_barrier();
 
-  // As their namesakes for one channel. A vote's `progress` and `trace` concern the row alone.
+  // As their namesakes for one channel. A vote's `trace` concerns the row alone.
   FenceVote vote(std::string_view topic, uint64_t digest, FenceVote mine);
   void broadcast(Span bytes, std::string_view doing);
   std::string first_text(const std::string& text);
@@ -80,6 +83,7 @@ class Mesh {
   Watchdog watchdog_;
   Dimension row_;
   Dimension column_;
+  Offers offers_{row_.channel, column_.channel};
   bool has_shaken_hands_ = false;
   std::optional<bool> closed_broken_;
 };

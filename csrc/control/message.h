@@ -14,10 +14,10 @@ struct Message {
     // For a channel's subscribers.
     kRead,     // Send your parts of some shards under the tag `number`. See ReadRequest.
     kNorm,     // Send the norms of those parts, likewise.
-    kNudge,    // Join the planned gathers, up to slot `number`, of the transport `words[0]`.
     kFreed,    // The ranks below the sender all freed the set of shards that hashes to `number`.
     kRelease,  // Every rank did.
     kEdited,   // Forget what you have cached, and send a receipt.
+    kOffer,    // A step of OfferTree's. Its subscriber runs on the link's thread.
     // For the watchdog.
     kAbort,    // The job is broken; `text` says how. `number` is the Fault.
     kLeaving,  // The sender will read no more from a job that is broken.

@@ -31,6 +31,33 @@ class Departures final : public Transfer {
 
 }  // namespace
 
+void Watchdog::watch(const std::shared_ptr<StreamWaits>& waits) {
+  const std::lock_guard lock(mutex_);
+  stream_waits_.push_back(waits);
+}
+
+std::vector<std::shared_ptr<StreamWaits>> Watchdog::stream_waits() {
+  std::vector<std::shared_ptr<StreamWaits>> all;
+  const std::lock_guard lock(mutex_);
+  for (const std::weak_ptr<StreamWaits>& weak : stream_waits_) {
+    if (auto waits = weak.lock()) {
+      all.push_back(std::move(waits));
+    }
+  }
+  return all;
+}
+
+void Watchdog::patrol() { std::ranges::for_each(stream_waits(), &StreamWaits::patrol); }
+
+void Watchdog::confirm(Fault tolerated) {
+  check(tolerated);
+  if (std::ranges::any_of(stream_waits(), &StreamWaits::were_released)) {
+    look_for_losses(tolerated);
+    fail(c10::str("another rank stopped the job while rank ", global_rank_,
+                  " read a tensor. Look for that rank's own error."));
+  }
+}
+
 // False if that is no news: the job has failed already, and in no milder way.
 bool Watchdog::record(const std::string& reason, Fault fault) {
   {
@@ -46,6 +73,9 @@ bool Watchdog::record(const std::string& reason, Fault fault) {
       stoppage_ = reason;
     }
     fault_ = fault;
+  }
+  if (fault > kReadable) {
+    patrol();
   }
   if (is_broken_rule(fault)) {
     order_.break_rule("lazyshard: " + reason, /*again=*/fault == Fault::kDeadlock);
@@ -122,6 +152,7 @@ void Watchdog::handle(Channel& channel, int source, const Message& message) {
 // Each rank watches the next, so a death is found even if those who wait are waiting for others.
 void Watchdog::send_heartbeat(Channel& channel) {
   ping(channel, channel.peers().front(), order_.heartbeat());
+  patrol();
 }
 
 // Posting to a dead peer fails the job.

@@ -11,6 +11,17 @@ namespace lazyshard {
 
 class Channel;
 
+// Waits that streams make for other ranks, where the host does not see them.
+class StreamWaits {
+ public:
+  virtual ~StreamWaits() = default;
+
+  // Called once a second, and when the job stops. Then it must let every stream go on.
+  virtual void patrol() = 0;
+  // Whether any rank has done that.
+  virtual bool were_released() const = 0;
+};
+
 // The job's health, as this rank knows it. Every wait for another rank goes through here. Once any
 // rank fails, every wait on every rank throws the same error. Safe to use from any thread.
 class Watchdog {
@@ -20,6 +31,7 @@ class Watchdog {
 
   // Call it for each of the mesh's channels before any is started.
   void watch(Channel& channel) { channels_.push_back(&channel); }
+  void watch(const std::shared_ptr<StreamWaits>& waits);
 
   Fault fault() const { return fault_; }
   bool failed() const { return fault_ != Fault::kNone; }
@@ -27,6 +39,10 @@ class Watchdog {
   bool is_stopped() const { return fault_ > kReadable; }
   // Throws on a fault that is worse than `tolerated`.
   void check(Fault tolerated = Fault::kNone);
+
+  // The same, for a host that has just seen what the device gathered. After a failure that may be
+  // stale, and another rank may have let the streams go on before this one has heard why.
+  void confirm(Fault tolerated);
 
   // Marks the job as broken, here and on every other rank. The first reason stands.
   void report(const std::string& reason, Fault fault = Fault::kLoss) noexcept;
@@ -82,6 +98,8 @@ class Watchdog {
     std::atomic<int> awaited = -1;  // A global rank.
   };
 
+  std::vector<std::shared_ptr<StreamWaits>> stream_waits();
+  void patrol();
   bool record(const std::string& reason, Fault fault);
   void spread(const std::string& reason, Fault fault, const Channel* heard_on);
   void ping(Channel& channel, int peer, const Message& message = {});
@@ -103,6 +121,7 @@ class Watchdog {
   std::string failure_;
   std::string stoppage_;   // Why reads have ended too.
   std::list<Wait> waits_;  // One for each thread that is waiting.
+  std::vector<std::weak_ptr<StreamWaits>> stream_waits_;
   std::string position_ = "joining";
   int64_t epoch_ = 0;
   std::map<int, std::string> statuses_;  // By global rank.

@@ -16,18 +16,19 @@ struct PackedRange {
   int64_t column;  // Where it starts in a row.
 };
 
-struct PackedElement {
-  int64_t from;  // In the gradient; -1 for padding, which is zero.
-  int64_t to;    // In the bucket.
+// One rank's row of that.
+struct PackedRow {
+  int64_t from;   // Where it starts in the gradient,
+  int64_t to;     // and in the bucket.
+  int64_t count;  // How many elements the gradient has for it. The rest are zeros.
 };
 
-// Where element `index` of `range.length` times the number of ranks comes from and goes.
-C10_HOST_DEVICE constexpr PackedElement locate(const PackedRange& range, int64_t row_length,
-                                               int64_t index) {
-  const int64_t row = index / range.length;
-  const int64_t offset = index - row * range.length;
-  const int64_t from = row * range.chunk + range.begin + offset;
-  return {from < range.numel ? from : -1, row * row_length + range.column + offset};
+C10_HOST_DEVICE constexpr PackedRow locate(const PackedRange& range, int64_t row_length,
+                                           int64_t row) {
+  const int64_t from = row * range.chunk + range.begin;
+  const int64_t left = range.numel > from ? range.numel - from : 0;
+  return {left > 0 ? from : 0, row * row_length + range.column,
+          left < range.length ? left : range.length};
 }
 
 }  // namespace lazyshard

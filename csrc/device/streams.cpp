@@ -19,7 +19,6 @@ void wait_for_stream(c10::Stream waiter, c10::Stream other) {
   event.block(waiter);
 }
 
-// Pools hand their streams out in turn, so asking again would in time return a busy one.
 c10::Stream side_stream(Side side, c10::Device device) {
   static std::mutex mutex;
   static auto* streams =
@@ -27,8 +26,9 @@ c10::Stream side_stream(Side side, c10::Device device) {
   const std::lock_guard lock(mutex);
   const std::tuple key{side, device.type(), device.index()};
   if (!streams->contains(key)) {
-    streams->emplace(key, c10::impl::VirtualGuardImpl(device.type())
-                              .getStreamFromGlobalPool(device, /*isHighPriority=*/true));
+    const std::optional<c10::Stream> own = try_create_stream(device);
+    const c10::impl::VirtualGuardImpl generic(device.type());
+    streams->emplace(key, own ? *own : generic.getNewStream(device, /*priority=*/-1));
   }
   return streams->at(key);
 }
@@ -60,6 +60,12 @@ StreamPoint mark_stream(c10::Device device) {
   return event;
 }
 
+void wait_for(const StreamPoint& point) {
+  if (point) {
+    point->block(*current_stream(point->device()));
+  }
+}
+
 void record_current_stream(const at::Tensor& tensor) {
   if (tensor.defined() && !tensor.is_cpu()) {
     const NoDispatchGuard hidden;
@@ -87,6 +93,14 @@ void StreamUses::overtake(c10::Device device) {
   }
 }
 
+void StreamUses::hold_until(const StreamPoint& point) const {
+  for (const c10::Stream stream : streams_) {
+    if (point && stream != current_stream(stream.device())) {
+      point->block(stream);
+    }
+  }
+}
+
 void StreamUses::record(const at::Tensor& buffer) const {
   for (const c10::Stream stream : streams_) {
     const NoDispatchGuard hidden;
@@ -104,17 +118,14 @@ OnSideStream::OnSideStream(Side side, c10::Device device, const StreamPoint& aft
   }
 }
 
-at::Tensor compute_to_host(c10::Device device, const StreamPoint& point,
-                           c10::function_ref<at::Tensor()> compute) {
-  if (device.is_cpu()) {
-    return compute();
+at::Tensor Scratch::take(int64_t size) {
+  if (!memory_.defined() || memory_.numel() < size) {
+    const OnSideStream on_side(side_, device_, nullptr);
+    memory_.reset();
+    memory_ = allocate_bytes(size, device_);
+    free = mark_stream(device_);
   }
-  const OnSideStream on_side(Side::kService, device, point);
-  const at::Tensor result = compute();
-  return allocate_pinned(static_cast<int64_t>(result.nbytes()))
-      .view(result.scalar_type())
-      .view(result.sizes())
-      .copy_(result);
+  return memory_.narrow(0, 0, size);
 }
 
 }  // namespace lazyshard

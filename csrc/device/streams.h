@@ -3,18 +3,21 @@
 #include <ATen/core/Tensor.h>
 #include <c10/core/Event.h>
 #include <c10/core/StreamGuard.h>
-#include <c10/util/FunctionRef.h>
 #include <c10/util/SmallVector.h>
 
 #include <memory>
 
 // Note [Stream lifetime]
-// A transfer is ordered after the stream that starts it, and counts as complete only once the host
-// has seen it end. What it filled is then safe on any stream, and its scratch memory is free.
+// A transfer runs on a side stream, after the stream that starts it. The host waits only until it
+// is enqueued. Then the starting stream and the waiter's are ordered after its end, so it is as if
+// the transfer had run there: its results may be used, and its memory freed. Only a transfer that
+// touches host memory makes the host wait for its end.
 //
-// Buffers change streams in two other ways. A gathered buffer remembers the streams that read it:
-// a stream that overwrites it first waits for them, and one that frees it records them with the
-// allocator. A dense gradient is recorded on the side stream that packs it, and dropped at once.
+// A gathered buffer remembers the streams that read it. They all wait for a gather into it, a
+// stream that overwrites it first waits for them, and one that frees it records them with the
+// allocator. A dense gradient is packed on the backward's own stream, and dropped at once: if it
+// were recorded on another, a host that runs ahead would keep them all.
+//
 // On the CPU none of this does anything.
 
 namespace lazyshard {
@@ -22,6 +25,8 @@ namespace lazyshard {
 // A point in a device's current stream; null on the CPU.
 using StreamPoint = std::shared_ptr<c10::Event>;
 StreamPoint mark_stream(c10::Device device);
+// Makes the current stream of its device wait for `point`, if there is one.
+void wait_for(const StreamPoint& point);
 
 // Nothing on the CPU.
 std::optional<c10::Stream> current_stream(c10::Device device);
@@ -44,6 +49,8 @@ class StreamUses {
 
   // Makes the current stream wait for the others, so that it may overwrite the buffer.
   void overtake(c10::Device device);
+  // Makes the others wait for `point`.
+  void hold_until(const StreamPoint& point) const;
   // Call before `buffer` goes back to the allocator.
   void record(const at::Tensor& buffer) const;
 
@@ -54,7 +61,7 @@ class StreamUses {
 };
 
 // Each job has a stream of its own, so that none queues behind another that waits for training.
-enum class Side { kGather, kUpload, kPack, kUnpack, kService, kWait };
+enum class Side { kRow, kColumn, kPull, kRing, kUpload, kService };
 
 // Makes a side stream current, from the moment `after` is reached.
 class OnSideStream {
@@ -65,9 +72,21 @@ class OnSideStream {
   c10::OptionalStreamGuard guard_;
 };
 
-// Runs `compute` on a side stream once `point` is reached, and brings its result to pinned host
-// memory. The training streams may be blocked behind a collective, so this never waits for them.
-at::Tensor compute_to_host(c10::Device device, const StreamPoint& point,
-                           c10::function_ref<at::Tensor()> compute);
+// Memory that a side stream uses again and again. It grows to the largest size that is asked for.
+class Scratch {
+ public:
+  Scratch(Side side, c10::Device device) : side_(side), device_(device) {}
+
+  at::Tensor take(int64_t size);
+  void release() { memory_.reset(); }
+
+  // Another stream must wait for this before it writes there. Whoever uses the memory moves it on.
+  StreamPoint free;
+
+ private:
+  const Side side_;
+  const c10::Device device_;
+  at::Tensor memory_;
+};
 
 }  // namespace lazyshard

@@ -6,8 +6,8 @@
 
 #include "csrc/control/agreement.h"
 #include "csrc/device/no_dispatch_guard.h"
+#include "csrc/runtime/norms.h"
 #include "csrc/runtime/runtime.h"
-#include "csrc/store/norms.h"
 #include "csrc/transport/scatter.h"
 #include "csrc/util/hash.h"
 
@@ -100,30 +100,27 @@ at::Tensor ShardingContext::copy_of(ShardedStorage& storage) {
   return runtime_->pins.copy_of(shard);
 }
 
-std::vector<double> ShardingContext::norms(Storages storages, double order) {
+bool ShardingContext::has_failed() const { return runtime_->watchdog.failed(); }
+
+void ShardingContext::confirm_reads(bool had_failed) const {
+  if (size() > 1) {
+    runtime_->watchdog.confirm(had_failed ? kReadable : Fault::kNone);
+  }
+}
+
+std::vector<Statistic> ShardingContext::norms(Storages storages, double order) {
   const auto held = runtime_->lock_to_read();
   const NoDispatchGuard hidden;
-  std::vector<Shard*> unknown;
-  std::vector<std::optional<double>> known;
+  std::vector<Shard*> shards;
   for (const ShardedStorage* storage : storages) {
-    Shard& shard = storage->shard();
+    Shard& shard = *shards.emplace_back(&storage->shard());
     runtime_->refuse_capture(shard.device, "takes the norm of", shard.name);
     runtime_->edits.look(&shard);
     if (order == 2 && shard.gather.is_gradient) {
       runtime_->wants_gradient_norms = true;
     }
-    if (!known.emplace_back(order == 2 ? shard.norm() : std::nullopt)) {
-      unknown.push_back(&shard);
-    }
   }
-  const std::vector<double> answers = runtime_->gathers.request_norms(unknown, order);
-  std::vector<double> norms;
-  norms.reserve(known.size());
-  auto answer = answers.begin();
-  for (const std::optional<double>& norm : known) {
-    norms.push_back(norm ? *norm : *answer++);
-  }
-  return norms;
+  return read_norms(*runtime_, shards, order);
 }
 
 void ShardingContext::verify(Storages storages) {
@@ -197,6 +194,7 @@ void ShardingContext::write(Storages targets, std::string_view op, const Operand
   if (size() == 1) {
     runtime.gathers.await_all();  // Nobody else reads, so the write goes in place.
   }
+  std::ranges::for_each(runtime.transports.all(), &Transport::note_writer);
   std::exception_ptr error;
   try {
     runtime.store.begin_write(shards, op, /*in_place=*/scoped || fenced || size() == 1, operands);
@@ -220,8 +218,8 @@ void ShardingContext::write(Storages targets, std::string_view op, const Operand
   }
 }
 
-std::vector<double> ShardingContext::reduce(std::string_view op, Storages storages,
-                                            Reduction reduction, double order) {
+std::vector<Statistic> ShardingContext::reduce(std::string_view op, Storages storages,
+                                               Reduction reduction, double order) {
   const auto held = runtime_->lock_to_write();
   std::vector<StoredShard*> shards;
   uint64_t which = 0;
@@ -231,9 +229,9 @@ std::vector<double> ShardingContext::reduce(std::string_view op, Storages storag
   runtime_->fences.agree(c10::str(op, " of ", shards[0]->name),
                          mix(which, std::bit_cast<uint64_t>(order)));
   if (reduction == Reduction::kNorm) {
-    return all_reduce_norms(runtime_->channel, shards, order);
+    return reduce_norms(*runtime_, shards, order);
   }
-  return {all_reduce_statistic(runtime_->channel, storages[0]->shard(), reduction)};
+  return {{all_reduce_statistic(runtime_->channel, storages[0]->shard(), reduction)}};
 }
 
 float ShardingContext::max_over_ranks(std::string_view op, float value) {

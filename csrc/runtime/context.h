@@ -36,11 +36,15 @@ class ShardingContext final : public std::enable_shared_from_this<ShardingContex
   // Reads. Any rank may make them alone, on any thread.
   void pin(PinnableStorage& storage, ShardedStorage& source, c10::ScalarType dtype, bool writable);
   void unpin(PinnableStorage& storage, ShardedStorage& source);
+  // After an op on a device, which may have shown the host what it read. Throws if a failure may
+  // have left that stale. `had_failed` is what has_failed() said before the pin.
+  void confirm_reads(bool had_failed) const;
+  bool has_failed() const;
   c10::intrusive_ptr<CastStorage> cast(ShardedStorage& source, c10::ScalarType dtype, bool follows);
   void make_plain(CastStorage& cast);
   // The whole tensor in a new flat buffer, in memory order.
   at::Tensor copy_of(ShardedStorage& storage);
-  std::vector<double> norms(Storages storages, double order);
+  std::vector<Statistic> norms(Storages storages, double order);
   // Throws unless every owner has made the same writes to `storages`.
   void verify(Storages storages);
   void record_stream(ShardedStorage& storage, c10::Stream stream);
@@ -53,8 +57,8 @@ class ShardingContext final : public std::enable_shared_from_this<ShardingContex
              c10::function_ref<void()> body);
 
   // Collective, inside a scope. Each whole tensor reduced to a number. `order` is for a norm.
-  std::vector<double> reduce(std::string_view op, Storages storages, Reduction reduction,
-                             double order);
+  std::vector<Statistic> reduce(std::string_view op, Storages storages, Reduction reduction,
+                                double order);
   // Collective. The largest `value` of any rank that splits these tensors.
   float max_over_ranks(std::string_view op, float value);
 

@@ -3,7 +3,6 @@
 #include <c10/util/ScopeExit.h>
 #include <pthread.h>
 
-#include "csrc/control/work_transfer.h"
 #include "csrc/device/no_dispatch_guard.h"
 #include "csrc/runtime/origins.h"
 #include "csrc/runtime/runtime.h"
@@ -16,15 +15,19 @@ namespace {
 // What a fence itself asks of the ranks. These flags follow the caller's.
 struct FenceFlags {
   bool away_from_home;
+  bool unsettled;
   bool edited;
   std::vector<bool> held;
 
   void append_to(std::vector<bool>& flags) const {
-    flags.insert(flags.end(), {away_from_home, edited});
+    flags.insert(flags.end(), {away_from_home, unsettled, edited});
     flags.insert(flags.end(), held.begin(), held.end());
   }
   static FenceFlags split_from(std::vector<bool>& flags, ptrdiff_t callers) {
-    FenceFlags own{flags[callers], flags[callers + 1], {flags.begin() + callers + 2, flags.end()}};
+    FenceFlags own{flags[callers],
+                   flags[callers + 1],
+                   flags[callers + 2],
+                   {flags.begin() + callers + 3, flags.end()}};
     flags.resize(callers);
     return own;
   }
@@ -57,49 +60,62 @@ std::vector<bool> Fences::end_epoch(std::string_view topic, Phase next, std::vec
   const bool edited = runtime_.edits.take_news();
   ShardStore::Holdings holdings = store.holdings();
   const auto callers = std::ssize(flags);
-  FenceFlags{holdings.away_from_home, edited, std::move(holdings.held)}.append_to(flags);
+  FenceFlags{holdings.away_from_home, holdings.unsettled, edited, std::move(holdings.held)}
+      .append_to(flags);
   votes.flags = std::move(flags);
+  const bool ends_scope = epoch.phase == Phase::kScope && next != Phase::kScope;
+  std::ranges::for_each(transports, &Transport::end_reads);
+  if (ends_scope) {
+    publish_homes();
+  }
   barrier(topic, [&] {
     if (topic != kStep) {
       digest_device_hashes();
-    }
-    for (size_t index = 0; index < transports.size(); ++index) {
-      votes.progress.at(index) = transports[index]->progress();
     }
     votes = runtime_.mesh.vote(topic, store.digest(), std::move(votes));
   });
   const FenceFlags any = FenceFlags::split_from(votes.flags, callers);
 
   // Every rank's reads end, and then the homes may change.
-  bool shares_homes = false;
-  for (size_t index = 0; index < transports.size(); ++index) {
-    if (epoch.paused) {
-      transports[index]->pause(votes.progress[index]);
-    } else {
-      transports[index]->drain(votes.progress[index]);
-    }
-    shares_homes = shares_homes || transports[index]->traits.shares_homes;
-  }
+  std::ranges::for_each(transports, &Transport::await_readers);
   if (any.edited) {
     store.invalidate_caches();
   }
   store.settle(any.held, epoch.paused);
-  if (shares_homes && any.away_from_home && next != Phase::kScope) {
+  const auto shares_homes = [](const auto& transport) { return transport->traits.shares_homes; };
+  const bool homes_have_changed =
+      any.away_from_home || (!ends_scope && (any.unsettled || any.edited));
+  if (homes_have_changed && next != Phase::kScope &&
+      std::ranges::any_of(transports, shares_homes)) {
+    publish_homes();
     agree("the return of shards to shared memory", 0);
   }
 
   retired_bytes_ = 0;
   store.start_epoch();
+  runtime_.mesh.offers().begin_epoch(store.epoch());
   if (!epoch.paused) {
     if (votes.trace) {
       runtime_.prefetcher.keep_trace();
     }
     drop_unused_models();
     epoch = {next, epoch.phase == Phase::kBackward && next == Phase::kForward};
-    runtime_.prefetcher.begin_epoch(store.epoch());
+    runtime_.prefetcher.begin_epoch();
   }
   runtime_.server.catch_up();
   return std::move(votes.flags);
+}
+
+// See Note [Reading in place].
+void Fences::publish_homes() {
+  const auto& transports = runtime_.transports.all();
+  std::ranges::for_each(transports, &Transport::join_writers);
+  for (const auto& model : runtime_.models) {
+    for (const auto& unit : model->units) {
+      unit->layout.refresh();
+    }
+  }
+  std::ranges::for_each(transports, &Transport::publish);
 }
 
 void Fences::barrier(std::string_view topic, c10::function_ref<void()> vote) {
@@ -107,16 +123,14 @@ void Fences::barrier(std::string_view topic, c10::function_ref<void()> vote) {
   runtime_.server.catch_up();
   runtime_.mesh.reach_barrier(topic, runtime_.store.epoch());
   vote();
-  runtime_.mesh.order().pass_fence();
+  runtime_.mesh.pass_barrier();
   runtime_.store.pass_barrier();
 }
 
 // See Note [Fingerprints].
 void Fences::digest_device_hashes() {
   if (StreamPoint point = runtime_.store.last_device_hash()) {
-    WorkTransfer copies(runtime_.accelerator);
-    copies.then([&] { return point; });
-    runtime_.channel.await(copies, "for its device");
+    runtime_.channel.await_on_host(std::move(point), "for its device");
     runtime_.store.digest_device_hashes();
   }
 }
@@ -236,9 +250,6 @@ void Fences::pause(std::string_view topic, std::vector<bool> flags,
     runtime_.epoch.paused = false;
     scope_depth_ = 0;
     scope_thread_ = std::thread::id();
-    for (const auto& transport : runtime_.transports.all()) {
-      transport->resume();
-    }
   });
   body(fence(topic, Phase::kScope, std::move(flags)));
 }

@@ -64,6 +64,7 @@ class Fences {
 
   std::vector<bool> end_epoch(std::string_view topic, Phase next, std::vector<bool> flags);
   void barrier(std::string_view topic, c10::function_ref<void()> vote);
+  void publish_homes();
   void digest_device_hashes();
   void drop_unused_models();
   void own_scope();

@@ -20,15 +20,24 @@ class Pin {
     }
   }
 
+  // Call it after an op. See ShardingContext::confirm_reads.
+  void confirm() const {
+    if (!storage_->device().is_cpu()) {
+      source_->context().confirm_reads(had_failed_);
+    }
+  }
+
  private:
   Pin(PinnableStorage& storage, ShardedStorage& source, c10::ScalarType dtype, bool writable)
       : storage_(c10::intrusive_ptr<PinnableStorage>::reclaim_copy(&storage)),
-        source_(c10::intrusive_ptr<ShardedStorage>::reclaim_copy(&source)) {
+        source_(c10::intrusive_ptr<ShardedStorage>::reclaim_copy(&source)),
+        had_failed_(source.context().has_failed()) {
     source.context().pin(storage, source, dtype, writable);
   }
 
   c10::intrusive_ptr<PinnableStorage> storage_;
   c10::intrusive_ptr<ShardedStorage> source_;
+  bool had_failed_;
 };
 
 // Gives `tensor` its own data if it is a lazy cast.

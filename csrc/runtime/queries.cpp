@@ -7,7 +7,8 @@
 namespace lazyshard {
 
 std::map<std::string, int64_t> stats_of(c10::ArrayRef<at::Tensor> tensors) {
-  std::map<std::string, int64_t> stats{{"shard_bytes", 0}, {"control_messages", 0}};
+  std::map<std::string, int64_t> stats{
+      {"shard_bytes", 0}, {"control_messages", 0}, {"arena_bytes", 0}};
   std::unordered_set<const void*> seen;
   std::vector<const Counters*> models;
   for (const at::Tensor& tensor : tensors) {
@@ -19,6 +20,7 @@ std::map<std::string, int64_t> stats_of(c10::ArrayRef<at::Tensor> tensors) {
     const ShardMeta& meta = storage->meta();
     stats["shard_bytes"] += meta.layout.length(runtime.channel.rank()) * meta.itemsize();
     if (seen.insert(&runtime).second) {
+      stats["arena_bytes"] += runtime.transports.arena_bytes();
       for (const Channel* channel : runtime.mesh.channels()) {
         stats["control_messages"] += channel->control_messages();
       }

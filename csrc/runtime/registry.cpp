@@ -63,6 +63,7 @@ void shake_hands(Runtime& runtime) {
   if (!watchdog.failed()) {
     const c10::DeviceGuard on_device(runtime.accelerator);  // This may be a new thread.
     runtime.fences.fence(kEnd, Phase::kScope);
+    std::ranges::for_each(runtime.transports.all(), &Transport::drain);
     runtime.mesh.note_handshake();
   }
 }

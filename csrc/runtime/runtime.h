@@ -16,22 +16,24 @@
 //   readers      Any thread that runs an op on a sharded tensor.
 //   autograd's   One for each device. During a backward they hand gradients to the reducer, and
 //                stand in for the writer, which is waiting for them.
-//   service      One for each channel. Answers reads, nudges and votes. It may wait for a device.
-//   link         One for each channel. Moves bytes and runs the watchdog. It waits for no device.
+//   service      One for each channel. Answers reads and votes. It may wait for a device.
+//   link         One for each channel. Moves bytes, and runs the watchdog and the offers. It waits
+//                for no device.
+//   launcher     Issues the collectives on a device that all ranks have committed to.
 //
 // Each piece of state has one owner and one lock. A thread takes locks in this order only:
 //
 //   1. reducer     BackwardPass::mutex_: the leaves and the Reducer, while autograd runs.
 //   2. context     Runtime::lock: Fences, Pins, Prefetcher, Gathers, each GatherCache, Casts,
 //                  LocalEdits, Parameters, the models, and each shard's GatherState.
-//   3. transport   CacheEntry::polling, then SlotTransport::mutex_.
+//   3. transport   CacheEntry::polling; the process's turn, then Offers, then its Launcher.
 //   4. store       ShardServer or ReleaseVote, then ShardStore: each shard's data and version.
 //                  Or the Downloader, which is held while the device copies.
 //   5. control     Channel, Watchdog, Link and each Connection, each held alone; or Teardown,
 //                  then a Communicator. None is held over a wait, but for Communicator::ending_,
 //                  which only Teardown's own threads take.
 //
-// The service and link threads never take the first two, so they serve whatever the program does.
+// The last three threads never take the first two locks, so they serve whatever the program does.
 //
 // The process-wide tables (contexts, origins, handles, CollectiveOrder) have a lock each, which
 // ranks below the context's. CollectiveOrder's and each BufferPool's are held alone too.
@@ -69,11 +71,11 @@ struct Runtime {
   ShardServer server{channel, store};
   ShardClient client{channel, store};
   ReleaseVote release_vote{channel, store};
-  TransportFactory transports{mesh, client};
+  TransportFactory transports{mesh};
 
   Epoch epoch;  // Only `fences` changes it.
-  Gathers gathers{lock, channel, client, transports.for_reads(), epoch};
-  Prefetcher prefetcher{gathers, transports, epoch};
+  Gathers gathers{lock, channel, client, transports, epoch, [this] { return fences.in_scope(); }};
+  Prefetcher prefetcher{gathers, mesh.offers(), epoch};
   Pins pins{channel, gathers, prefetcher, release_vote};
   Casts casts{*this};
   LocalEdits edits{channel, store};

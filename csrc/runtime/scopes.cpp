@@ -133,9 +133,30 @@ std::string first_text_at(ShardingContext& context, const std::string& topic,
   return runtime.mesh.first_text(text);
 }
 
-void before_collective(c10d::ProcessGroup& group, std::string_view op) {
+// It delegates, so that the destructor runs if this throws.
+ProgramsCall::ProgramsCall(c10d::ProcessGroup& group, std::string_view op, Kind kind,
+                           bool on_device)
+    : ProgramsCall() {
   for (const auto& context : working_contexts()) {
-    context->runtime().fences.before_collective(op, [&] { return global_ranks_of(group); });
+    Runtime& runtime = context->runtime();
+    if (kind == Kind::kCollective) {
+      runtime.fences.before_collective(op, [&] { return global_ranks_of(group); });
+    }
+    if (group.getSize() == 1) {
+      continue;
+    }
+    if (on_device) {
+      suspended_.push_back(context);
+      runtime.mesh.offers().suspend();
+    } else if (kind == Kind::kCollective && runtime.mesh.order().is_fence_thread()) {
+      runtime.mesh.offers().count_collective();  // Another thread's keep their own time.
+    }
+  }
+}
+
+ProgramsCall::~ProgramsCall() {
+  for (const auto& context : suspended_) {
+    context->runtime().mesh.offers().end_suspension();
   }
 }
 

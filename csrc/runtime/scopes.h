@@ -35,8 +35,23 @@ void run_then_close(c10::function_ref<void()> body, void (*close)(bool));
 std::string first_text_at(ShardingContext& context, const std::string& topic,
                           const std::string& text);
 
-// Around a collective of the program's own. See Note [The program's own collectives].
-void before_collective(c10d::ProcessGroup& group, std::string_view op);
+// A call of one of the program's own collectives, or a send or a receive, for as long as it lives.
+// See Note [The program's own collectives] and Note [Offers].
+class ProgramsCall {
+ public:
+  enum class Kind : uint8_t { kCollective, kPointToPoint };
+
+  ProgramsCall(c10d::ProcessGroup& group, std::string_view op, Kind kind, bool on_device);
+  ~ProgramsCall();
+  ProgramsCall(const ProgramsCall&) = delete;
+  ProgramsCall& operator=(const ProgramsCall&) = delete;
+
+ private:
+  ProgramsCall() = default;
+
+  std::vector<std::shared_ptr<ShardingContext>> suspended_;
+};
+
 void after_collective(const c10d::ProcessGroup& group, std::string_view op, bool blocks,
                       const c10::intrusive_ptr<c10d::Work>& work);
 

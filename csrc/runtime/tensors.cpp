@@ -11,6 +11,7 @@
 #include "csrc/runtime/runtime.h"
 #include "csrc/tensor/geometry.h"
 #include "csrc/transport/scatter.h"
+#include "csrc/util/hash.h"
 
 namespace lazyshard {
 namespace {
@@ -91,6 +92,18 @@ void verify_all(c10::ArrayRef<at::Tensor> sharded) {
   for (const auto& [context, storages] : by_context) {
     context->verify(storages);
   }
+}
+
+std::optional<int64_t> hash_of_values(c10::ArrayRef<at::Tensor> tensors) {
+  uint64_t hash = 0;
+  for (const at::Tensor& tensor : tensors) {
+    if (!is_whole_view(tensor) ||
+        !ShardedStorage::of(tensor)->is_stored_with(*ShardedStorage::of(tensors.front()))) {
+      return std::nullopt;
+    }
+    hash = mix(hash, ShardedStorage::of(tensor)->value_hash());
+  }
+  return static_cast<int64_t>(hash);
 }
 
 void begin_overwrite(c10::ArrayRef<at::Tensor> sharded, c10::ArrayRef<double> numbers,

@@ -49,4 +49,8 @@ void unshard_gradient(const at::Tensor& tensor);
 // Shards optimizer state that has its sharded parameter's shape, and undoes that for a plain one.
 void match_state(const at::Tensor& parameter, const at::Tensor& state);
 
+// Equal on all ranks if they have written the same values to `tensors`. Nothing unless all of those
+// are whole sharded tensors that are stored together.
+std::optional<int64_t> hash_of_values(c10::ArrayRef<at::Tensor> tensors);
+
 }  // namespace lazyshard

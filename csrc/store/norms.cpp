@@ -7,7 +7,6 @@
 #include <cmath>
 
 #include "csrc/control/agreement.h"
-#include "csrc/store/read_request.h"
 
 namespace lazyshard {
 
@@ -17,19 +16,6 @@ at::Tensor partial_norm(const at::Tensor& part, double order) {
   }
   return at::linalg_vector_norm(part, order, std::nullopt, false,
                                 at::toOpMathType(part.scalar_type()));
-}
-
-std::vector<double> partial_norms_on_host(std::span<const Snapshot> snapshots, double order) {
-  if (order == ReadRequest::kVersionsOnly) {
-    return std::vector<double>(snapshots.size());
-  }
-  std::vector<double> norms;
-  for (const Snapshot& snapshot : snapshots) {
-    const auto compute = [&] { return partial_norm(snapshot.data, order); };
-    norms.push_back(
-        compute_to_host(snapshot.data.device(), snapshot.written, compute).item<double>());
-  }
-  return norms;
 }
 
 double combine_norms(double a, double b, double order) {

@@ -12,9 +12,6 @@ namespace lazyshard {
 // The vector norm of a flat tensor. An empty one gets the value that combine_norms ignores.
 at::Tensor partial_norm(const at::Tensor& part, double order);
 
-// Those of snapshots, by way of a side stream.
-std::vector<double> partial_norms_on_host(std::span<const Snapshot> snapshots, double order);
-
 // The norm of two runs of elements together, from the norm of each.
 double combine_norms(double a, double b, double order);
 

@@ -1,6 +1,7 @@
 #include "csrc/store/shard_client.h"
 
 #include "csrc/store/norms.h"
+#include "csrc/util/hash.h"
 
 namespace lazyshard {
 namespace {
@@ -39,6 +40,22 @@ ReadRequest ShardClient::make_request(std::span<const ReadTarget> targets) {
                    }).shard->name;
   request.device_hash = store_.device_hash(snapshots);
   return request;
+}
+
+std::optional<uint64_t> ShardClient::subject_of(std::span<const ReadTarget> targets) {
+  uint64_t subject = store_.epoch();
+  std::vector<Snapshot> snapshots;
+  for (const auto& [shard, offset, dtype] : targets) {
+    if (shard->is_being_written()) {
+      return std::nullopt;
+    }
+    subject = mix(mix(subject, shard->id()), static_cast<uint64_t>(dtype));
+    subject = mix(mix(subject, shard->version().number), shard->version().history);
+    if (!shard->device.is_cpu()) {
+      snapshots.push_back(shard->snapshot());
+    }
+  }
+  return mix(subject, store_.device_hash(snapshots));
 }
 
 void ShardClient::request_parts(std::span<const ReadTarget> targets, Exchange& exchange,
@@ -86,7 +103,12 @@ std::vector<double> ShardClient::norms(StoredShards shards, double order) {
                         static_cast<int64_t>(length * sizeof(double))});
     }
   });
-  std::ranges::copy(partial_norms_on_host(mine, order), partial + channel_.rank() * count);
+  for (int64_t index = 0; index < count; ++index) {
+    wait_for(mine[index].written);
+    partial[channel_.rank() * count + index] =
+        order == ReadRequest::kVersionsOnly ? 0
+                                            : partial_norm(mine[index].data, order).item<double>();
+  }
   channel_.await(exchange, "for the parts of a norm", tolerated);
 
   std::vector<double> norms(partial, partial + count);

@@ -20,6 +20,10 @@ class ShardClient {
  public:
   ShardClient(Channel& channel, ShardStore& store) : channel_(channel), store_(store) {}
 
+  // A hash of all that a request for `targets` would compare, by which ranks can offer to gather
+  // them together. Nothing if only a request can say what is wrong.
+  std::optional<uint64_t> subject_of(std::span<const ReadTarget> targets);
+
   // Adds to `exchange` the receipt of each peer's parts, in the host memory that `place` gives.
   void request_parts(std::span<const ReadTarget> targets, Exchange& exchange,
                      c10::function_ref<Span(const ReadTarget&, int peer)> place);

@@ -102,7 +102,13 @@ void ShardServer::answer(const Pending& pending) {
 
   Exchange reply(channel_);
   if (request.norm_order) {
-    const std::vector<double> norms = partial_norms_on_host(pending.snapshots, *request.norm_order);
+    std::vector<double> norms(pending.snapshots.size());
+    for (size_t item = 0; *request.norm_order != ReadRequest::kVersionsOnly && item < norms.size();
+         ++item) {
+      const auto& [version, data, written, hashes] = pending.snapshots[item];
+      const at::Tensor host = downloader_.to_host(data, written, data.scalar_type());
+      norms[item] = partial_norm(host, *request.norm_order).item<double>();
+    }
     const auto bytes = std::as_bytes(std::span(norms));
     std::byte* copy = reply.scratch(std::ssize(bytes));
     std::ranges::copy(bytes, copy);

@@ -173,9 +173,9 @@ void ShardStore::digest_device_hashes() {
   comparing_ = true;
 }
 
-void ShardStore::set_norm(StoredShard& shard, double norm) {
+void ShardStore::set_norm(StoredShard& shard, Statistic norm) {
   const std::lock_guard lock(mutex_);
-  shard.norm_ = norm;
+  shard.norm_ = std::move(norm);
 }
 
 void ShardStore::invalidate_caches() {
@@ -250,12 +250,13 @@ ShardStore::Lookup ShardStore::find(int64_t epoch, int64_t id, Version wanted) {
 
 ShardStore::Holdings ShardStore::holdings() {
   const std::lock_guard lock(mutex_);
-  Holdings holdings{{}, false};
+  Holdings holdings{{}, false, false};
   holdings.held.reserve(shards_.size());
   for (const StoredShardPtr& shard : shards_) {
     holdings.held.push_back(!shard->freed_);
     holdings.away_from_home =
         holdings.away_from_home || (shard->has_home() && !shard->is_at_home());
+    holdings.unsettled = holdings.unsettled || (shard->has_home() && !shard->is_settled());
   }
   return holdings;
 }

@@ -53,7 +53,7 @@ class ShardStore final : public WriteLog {
   StreamPoint last_device_hash() const;
   void digest_device_hashes();
 
-  void set_norm(StoredShard& shard, double norm);
+  void set_norm(StoredShard& shard, Statistic norm);
   // Makes every gathered copy and known norm stale.
   void invalidate_caches();
 
@@ -68,11 +68,12 @@ class ShardStore final : public WriteLog {
   // A rank's side of a fence.
   struct Holdings {
     std::vector<bool> held;  // Whether it still has each shard's tensor, in id order.
-    bool away_from_home;
+    bool away_from_home;     // Some shard with a home is elsewhere,
+    bool unsettled;          // or has at least been written since the last fence.
   };
   Holdings holdings();
   // Returns data to its homes, and forgets what is retired or held by no rank. A pause leaves the
-  // homes alone, since the plan that reads them goes on.
+  // homes alone, since the backward that reads them goes on.
   void settle(const std::vector<bool>& held_anywhere, bool pausing);
   void start_epoch();
 

@@ -49,7 +49,7 @@ class StoredShard : public ShardMeta {
   bool has_home() const { return home_.defined(); }
   bool is_at_home() const { return now_.data.is_same(home_); }
   // The whole tensor's 2-norm, while it is known.
-  std::optional<double> norm() const { return norm_; }
+  const std::optional<Statistic>& norm() const { return norm_; }
   // For any thread: whether this rank's tensor is gone, and whether it has ever been written.
   bool is_freed() const { return freed_; }
   bool was_written() const { return written_; }
@@ -64,7 +64,7 @@ class StoredShard : public ShardMeta {
   int64_t settled_version_ = 0;
   uint64_t history_before_ = 0;  // Before the write that is going on.
   int64_t generation_ = 0;
-  std::optional<double> norm_;
+  std::optional<Statistic> norm_;
   bool writing_ = false;
   bool read_ = false;       // A peer may still be reading `now_`, even inside a collective scope.
   bool temporary_ = false;  // Made in the current collective scope.

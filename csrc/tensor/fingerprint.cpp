@@ -15,6 +15,8 @@ namespace {
 constexpr size_t kFewBytes = 16;
 constexpr uint64_t kOddConstant = 0x9e3779b97f4a7c15ULL;
 
+thread_local std::optional<int64_t> vouched_origin;
+
 // Four independent lanes keep up with memory.
 uint64_t hash_bytes(Span bytes) {
   using Lanes = std::array<uint64_t, 4>;
@@ -71,6 +73,8 @@ uint64_t fingerprint(const at::Tensor& dense) {
   return mix(hash_bytes(span_of(host)), static_cast<uint64_t>(dense.scalar_type()));
 }
 
+void vouch_for_operands(std::optional<int64_t> origin) { vouched_origin = origin; }
+
 void OperandHashes::add(size_t item, uint64_t value) {
   uint64_t& hash = item == kAll ? shared_ : hashes_[item];
   hash = mix(hash, value);
@@ -80,6 +84,8 @@ void OperandHashes::add(size_t item, const at::Tensor& plain) {
   const at::Tensor dense = as_dense(plain);
   if (dense.is_cpu()) {
     add(item, fingerprint(dense));
+  } else if (vouched_origin) {
+    add(item, *vouched_origin);
   } else {
     add(item, static_cast<uint64_t>(dense.scalar_type()));
     const at::Tensor bytes = bytes_standing_for(dense);

@@ -13,12 +13,16 @@
 //
 // A tensor on a device is hashed there, and the result is copied to the host in the background.
 // Requests and fences wait for that copy. The one that opens a step does not, so a clipping factor
-// or a loss scale has the whole step in which to arrive.
+// or a loss scale has the whole step in which to arrive. The factor of torch's own clip_grad_norm_
+// needs no copy at all, since the package knows what it is made from, and vouches for it.
 
 namespace lazyshard {
 
 // Of a dense tensor's dtype and memory. It waits for the device.
 uint64_t fingerprint(const at::Tensor& dense);
+
+// Until it is called with nothing, this thread's operands on a device are a function of `origin`.
+void vouch_for_operands(std::optional<int64_t> origin);
 
 // What one write takes from this rank alone, for each of its items.
 class OperandHashes {

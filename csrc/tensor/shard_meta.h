@@ -3,6 +3,7 @@
 #include <string>
 
 #include "csrc/device/memory.h"
+#include "csrc/device/streams.h"
 #include "csrc/tensor/chunk_layout.h"
 
 namespace lazyshard {
@@ -22,6 +23,13 @@ struct ShardMeta {
   Span part_of(std::byte* whole, int rank, c10::ScalarType as) const {
     return {whole + layout.begin(rank) * size_of(as), layout.length(rank) * size_of(as)};
   }
+};
+
+// A whole tensor reduced to one number. One that was worked out on a device stays there.
+struct Statistic {
+  double on_host = 0;
+  at::Tensor on_device{};
+  StreamPoint ready{};
 };
 
 }  // namespace lazyshard

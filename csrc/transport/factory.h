@@ -10,17 +10,17 @@ namespace lazyshard {
 // it.
 class TransportFactory {
  public:
-  // What LAZYSHARD_TRANSPORT may say, besides "auto". The last is what accelerators use: on the CPU
-  // only tests ask for it, and the option does not take it.
-  static constexpr std::array<std::string_view, 3> kNames{"c10d", "shm", "_backend"};
+  // What LAZYSHARD_TRANSPORT may say for the CPU, besides "auto". The last is an accelerator's
+  // "c10d": only tests ask for it, and the option does not take it.
+  static constexpr std::array<std::string_view, 3> kHostNames{"c10d", "shm", "_backend"};
 
-  TransportFactory(Mesh& mesh, ShardClient& client);
+  explicit TransportFactory(Mesh& mesh);
 
   // The name that the option `transport` stands for, after LAZYSHARD_TRANSPORT. Throws a
   // ValueError.
   static std::string resolve(const std::string& option);
   // Why the transport of that name cannot serve `device`; empty if it can.
-  static std::string check_device(const std::string& name, c10::Device device);
+  static std::string check_device(const std::string& name, c10::Device device, bool offloads);
 
   struct Choice {
     Transport* transport;
@@ -29,10 +29,16 @@ class TransportFactory {
   };
   // Collective. The transport for one model, and the memory for its shards.
   Choice choose(const std::string& name, const Homes::Request& request);
+  // Collective. Gets the chosen one ready, and the columns' too.
+  void prepare(Transport& transport, const Homes::Request& request,
+               const Transport::Demand& demand);
 
-  // For a tensor that belongs to no model.
-  Transport& for_reads() const { return *all_.front(); }
-  Transport& for_reductions(c10::Device device);
+  // For a tensor that belongs to no model. The first is collective if there is none yet, and the
+  // second gives null.
+  Transport& for_device(c10::Device device);
+  Transport* find(c10::Device device) const;
+  // How much device memory they have made outside the allocator.
+  int64_t arena_bytes() const { return *arena_bytes_; }
 
   // In the order in which every rank has made them.
   const std::vector<std::unique_ptr<Transport>>& all() const { return all_; }
@@ -41,13 +47,17 @@ class TransportFactory {
   ReplicaAverager& averager(c10::Device device);
 
  private:
+  Transport* open_on_one_host(c10::Device device, std::string& error);
   Transport& backend_for(c10::Device device);
   Transport* add(std::unique_ptr<Transport> transport);
 
   Mesh& mesh_;
   std::vector<std::unique_ptr<Transport>> all_;
-  Transport* shm_ = nullptr;
+  std::unordered_map<c10::Device, Transport*> on_one_host_;
   std::unordered_map<c10::Device, Transport*> backends_;
+  std::unordered_map<const Transport*, int64_t> warm_bytes_;
+  const std::shared_ptr<std::atomic<int64_t>> arena_bytes_ =
+      std::make_shared<std::atomic<int64_t>>();
   std::unordered_map<c10::Device, std::unique_ptr<ReplicaAverager>> averagers_;
 };
 

@@ -1,46 +1,32 @@
 #pragma once
 
-#include <span>
-
 #include "csrc/store/stored_shard.h"
+#include "csrc/transport/homes.h"
 
 namespace lazyshard {
 
-// What a whole tensor takes up in a buffer of gathered ones.
-inline int64_t gathered_size(const ChunkLayout& layout, c10::ScalarType dtype, c10::Device device) {
-  return round_up(layout.padded_numel() * size_of(dtype), alignment_on(device));
-}
-
-// Shards that are gathered together, into one buffer. Every owner sends a full chunk of each. It
-// changes only at a fence, when no transport is using it.
-class GatherLayout {
- public:
+// Shards that are gathered together, into one buffer. It changes only at a fence.
+struct GatherLayout {
   struct Member {
     const StoredShard* shard;
     int64_t whole_offset;          // Where it goes in the buffer,
     c10::ScalarType gather_dtype;  // which has room for this dtype: its own, or mixed precision's.
-    at::Tensor home;               // This rank's chunk, padding included.
-    at::Tensor sent;               // What travels: `home`, or a copy, perhaps of a narrower dtype.
-    int64_t sent_generation = -1;
-
-    // Where `rank`'s chunk lands.
-    Span chunk_in(const at::Tensor& buffer, int rank) const {
-      const int64_t size = shard->layout.padded_length(rank) * sent.element_size();
-      return {span_of(buffer).data + whole_offset + shard->layout.place(rank) * size, size};
-    }
+    Home home;
+    int64_t cast_generation = -1;
   };
 
-  // Sets the dtype in which each member travels. See Note [Lazy casts].
-  void send_as(std::span<const c10::ScalarType> dtypes);
-  // Brings the copies up to date with the homes.
-  void refresh();
+  // Brings the homes' casts up to date.
+  void refresh() {
+    for (auto& [shard, offset, dtype, home, generation] : members) {
+      if (home.cast.defined() && shard->is_at_home() &&
+          std::exchange(generation, shard->generation()) != shard->generation()) {
+        home.cast.copy_(home.chunk);
+      }
+    }
+  }
 
   c10::Device device() const { return members.front().shard->device; }
-  bool is_offloaded() const { return members.front().shard->offloaded; }
-  // What this rank sends, with each member aligned.
-  int64_t sent_bytes() const;
 
-  // The short members of what is sent lie as packed_offsets() says.
   std::vector<Member> members;
   int64_t bytes = 0;
   // The homes of all ranks, laid out as a gather would leave them, if this rank can see them.

@@ -1,13 +1,15 @@
 #include "csrc/transport/homes.h"
 
 #include "csrc/control/exchange.h"
-#include "csrc/transport/gather_layout.h"
 
 namespace lazyshard {
 
 Homes::OfUnit Homes::take(std::span<const Member> members) {
+  if (place_) {
+    return place_(members);
+  }
   std::vector<int64_t> sizes;
-  for (const auto& [layout, dtype] : members) {
+  for (const auto& [layout, dtype, gather_dtype] : members) {
     sizes.push_back(layout->padded_length(request_.rank) * size_of(dtype));
   }
   OfUnit unit;
@@ -15,7 +17,7 @@ Homes::OfUnit Homes::take(std::span<const Member> members) {
   std::vector<int64_t> offsets;
   if (has_views()) {
     const int64_t start = taken_;
-    for (const auto& [layout, dtype] : members) {
+    for (const auto& [layout, dtype, gather_dtype] : members) {
       offsets.push_back(taken_ + layout->place(request_.rank) * sizes[offsets.size()]);
       taken_ += gathered_size(*layout, dtype, request_.device);
     }
@@ -25,8 +27,8 @@ Homes::OfUnit Homes::take(std::span<const Member> members) {
     memory = allocate_elements(offsets.back(), at::kByte, request_.device, request_.offloaded);
   }
   for (size_t index = 0; index < members.size(); ++index) {
-    unit.chunks.push_back(
-        memory.narrow(0, offsets[index], sizes[index]).view(members[index].dtype));
+    unit.homes.push_back(
+        {memory.narrow(0, offsets[index], sizes[index]).view(members[index].dtype)});
   }
   return unit;
 }

@@ -1,24 +1,36 @@
 #pragma once
 
 #include "csrc/control/communicator.h"
-#include "csrc/control/transfer.h"
-#include "csrc/device/memory.h"
+#include "csrc/control/offers.h"
 
 namespace lazyshard {
 
-// Averages shards among the ranks that hold copies of them.
+// Keeps shards alike among the ranks that hold copies of them. Its calls are collective over the
+// whole mesh, which gives a device's columns one order with its rows.
 class ReplicaAverager {
  public:
-  ReplicaAverager(c10::Device device, CommunicatorPtr communicator)
-      : device_(device), communicator_(std::move(communicator)), buffers_(device) {}
+  ReplicaAverager(Offers& offers, c10::Device device, CommunicatorPtr communicator)
+      : offers_(offers),
+        device_(device),
+        communicator_(std::move(communicator)),
+        on_device_(Side::kColumn, device) {}
 
-  // Collective. Replaces each of the flat `ranges`, which no stream may be using, with its mean.
-  TransferPtr average(std::vector<at::Tensor> ranges, c10::ScalarType sent_as);
+  // Replaces each of the flat `ranges` with its mean, or with the first row's.
+  TransferPtr average(const std::vector<at::Tensor>& ranges, c10::ScalarType sent_as);
+  TransferPtr copy_from_first(const std::vector<at::Tensor>& ranges);
+
+  // Frees the buffers that it can make again.
+  void trim() { on_device_.release(); }
 
  private:
+  TransferPtr exchange(const std::vector<at::Tensor>& ranges, c10::ScalarType sent_as,
+                       bool averages);
+
+  Offers& offers_;
   const c10::Device device_;
   const CommunicatorPtr communicator_;
-  BufferPool buffers_;
+  Scratch on_device_;
+  BufferPool on_host_;
 };
 
 }  // namespace lazyshard

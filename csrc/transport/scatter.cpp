@@ -55,6 +55,40 @@ std::vector<at::Tensor> scatter_from_first(Mesh& mesh, std::span<const Scattered
   return mine;
 }
 
+void fill_from_first(Mesh& mesh, TransportFactory& transports, Transport& transport,
+                     std::span<const Scattered> tensors, const std::vector<at::Tensor>& homes) {
+  if (homes.empty()) {
+    return;
+  }
+  const c10::Device device = homes.front().device();
+  if (device.is_cpu()) {
+    const std::vector<at::Tensor> parts = scatter_from_first(mesh, tensors);
+    for (size_t index = 0; index < homes.size(); ++index) {
+      homes[index].copy_(parts[index]);
+    }
+    return;
+  }
+  Channel& row = mesh.shard_dim();
+  for (size_t index = 0; mesh.replicate_dim().rank() == 0 && index < homes.size(); ++index) {
+    const auto& [dense, layout] = tensors[index];
+    at::Tensor flat = mesh.is_first() ? flatten_like(dense, dense) : homes[index].narrow(0, 0, 0);
+    if (row.size() > 1 && layout.numel() > 0) {  // An all-gather of what the first rank alone has.
+      const c10::ScalarType dtype = dense.scalar_type();
+      const at::Tensor whole = allocate_bytes(layout.numel() * size_of(dtype), device);
+      const ChunkLayout on_first({layout.numel()}, {1}, {0, {0}}, row.size());
+      row.await(*transport.all_gather({{on_first, flat, 0, dtype}}, whole), kStarting);
+      flat = whole.view(dtype);
+    }
+    homes[index].copy_(part_of(flat, layout, row.rank()));
+  }
+  if (mesh.is_replicated()) {
+    const TransferPtr transfer = transports.averager(device).copy_from_first(homes);
+    transfer->insist();
+    mesh.replicate_dim().await(*transfer, kStarting);
+    transports.averager(device).trim();
+  }
+}
+
 void copy_from_first(Channel& channel, const at::Tensor& tensor) {
   if (channel.size() > 1 && tensor.numel() > 0) {
     const at::Tensor host = tensor.to(at::kCPU, tensor.scalar_type(), false, /*copy=*/true,

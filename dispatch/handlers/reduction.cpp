@@ -1,4 +1,6 @@
 #include <ATen/OpMathType.h>
+#include <ATen/ops/_foreach_copy.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/full.h>
 
 #include "csrc/device/no_dispatch_guard.h"
@@ -52,19 +54,34 @@ bool try_reduce_on_shards(const Call& call) {
   std::vector<ShardedStorage*> storages;
   std::ranges::transform(inputs, std::back_inserter(storages), ShardedStorage::of);
   const double ord = order.isNone() ? 0 : order.toScalar().toDouble();
-  const std::vector<double> values = context.in_scope()
-                                         ? context.reduce(rule.name, storages, rule.reduction, ord)
-                                         : context.norms(storages, ord);
+  const std::vector<Statistic> values =
+      context.in_scope() ? context.reduce(rule.name, storages, rule.reduction, ord)
+                         : context.norms(storages, ord);
 
   const c10::IValue keepdim = call.named("keepdim");
+  std::vector<at::Tensor> results;
+  std::vector<at::Tensor> sources;
   size_t item = 0;
-  call.finish({map_tensors(call.argument(0), [&](const at::Tensor& input) {
+  c10::IValue output = map_tensors(call.argument(0), [&](const at::Tensor& input) {
     const std::vector<int64_t> sizes(keepdim.isBool() && keepdim.toBool() ? input.dim() : 0, 1);
-    // Through a wide type, so that what overflows becomes infinite as it would in the kernel.
-    const at::Tensor wide = at::full(sizes, values[item++], at::kDouble);
-    return wide.to(
-        input.options().dtype(dtype.isNone() ? input.scalar_type() : dtype.toScalarType()));
-  })});
+    const auto options =
+        input.options().dtype(dtype.isNone() ? input.scalar_type() : dtype.toScalarType());
+    const auto& [on_host, on_device, ready] = values[item++];
+    if (!on_device.defined()) {
+      // Through a wide type, so that what overflows becomes infinite as it would in the kernel.
+      return at::full(sizes, on_host, at::kDouble).to(options);
+    }
+    if (item == 1 || ready != values[item - 2].ready) {
+      wait_for(ready);
+      record_current_stream(on_device);
+    }
+    sources.push_back(on_device.view(sizes));
+    return results.emplace_back(at::empty(sizes, options));
+  });
+  if (!results.empty()) {
+    at::_foreach_copy_(results, sources);
+  }
+  call.finish({std::move(output)});
   return true;
 }
 

@@ -69,8 +69,9 @@ def shard(
         cpu_offload: Whether shards, gradients and the optimizer's step are on the host.
         specs: How to split the parameters that these names or globs match.
         ignore: Parameters or submodules to leave alone: not sharded, moved, cast or averaged.
-        transport: "c10d", "shm" for CPU ranks on one host, or "auto", which obeys the variable
-            LAZYSHARD_TRANSPORT and otherwise takes "shm" where it can.
+        transport: "c10d", "shm" for CPU ranks on one host, "peer" for GPUs on one host, or
+            "auto", which obeys the variable LAZYSHARD_TRANSPORT and otherwise takes one of the
+            last two where it can.
         max_gathered_bytes: The most that stays gathered. By default, the two largest units.
         timeout: The longest that a rank waits for another. By default, the group's.
     """

@@ -26,6 +26,8 @@ class Stats:
         control_messages: Messages without tensor data sent, for everything on the model's group.
         gather_wait_ns: The time spent waiting for gathers.
         reduction_wait_ns: The time spent waiting for gradients.
+        arena_bytes: Device memory that the peer transport holds, for everything on the model's
+            group. torch's allocator does not count it.
     """
 
     shard_bytes: int
@@ -41,6 +43,7 @@ class Stats:
     prefetched_gathers: int = 0
     gather_wait_ns: int = 0
     reduction_wait_ns: int = 0
+    arena_bytes: int = 0
 
 
 def stats(module: nn.Module | torch.Tensor) -> Stats:

@@ -80,7 +80,7 @@ def parse(
 ) -> Options:
     if not isinstance(transport, str):
         raise ValueError(
-            f"lazyshard: transport must be 'auto', 'c10d' or 'shm', not {transport!r}."
+            f"lazyshard: transport must be 'auto', 'c10d', 'shm' or 'peer', not {transport!r}."
         )
     _expect("mixed_precision", precision, MixedPrecision | None, "a lazyshard.MixedPrecision")
     _expect("cpu_offload", cpu_offload, bool, "True or False")

@@ -6,6 +6,7 @@ import os
 from lazyshard._core import tensor
 from lazyshard._patches import (
     backward,
+    clipping,
     compiled_graphs,
     data_ptr,
     dcp,
@@ -20,6 +21,7 @@ from lazyshard._patches import (
 )
 from lazyshard._patches.patch import Patch
 
+_CLIP = "torch.nn.utils.clip_grad"
 _DCP = "torch.distributed.checkpoint"
 _FSDP = "torch.distributed.fsdp"
 
@@ -28,6 +30,10 @@ PATCHES = [
     Patch("torch.autograd.graph", "_engine_run_backward", backward.averaging, ("t_outputs",)),
     Patch("torch.autograd", "_engine_run_backward", backward.averaging, ("t_outputs",)),
     Patch("torch.optim", "Optimizer.profile_hook_step", optimizers.scoping_bodies, ("func",)),
+    Patch(_CLIP, "_get_total_norm", clipping.noting_origin, ("tensors", "norm_type")),
+    Patch(
+        _CLIP, "_clip_grads_with_norm_", clipping.vouching, ("parameters", "max_norm", "total_norm")
+    ),
     # What bypasses the dispatcher.
     Patch("torch", "Tensor.data_ptr", data_ptr.gathering),
     *(

@@ -10,11 +10,10 @@ TEST(FenceVote, MergesFlagsOfAnyLength) {
       for (const size_t count : {size_t{7}, size_t{50000}}) {
         std::vector<bool> flags(count);
         flags[count - 1 - context.rank()] = true;
-        const FenceVote all = vote(context.runtime().channel, context.runtime().store, "a test", 0,
-                                   {flags, 42, {context.rank()}});
+        const FenceVote all =
+            vote(context.runtime().channel, context.runtime().store, "a test", 0, {flags, 42});
         EXPECT_EQ(std::count(all.flags.end() - size, all.flags.end(), true), size);
         EXPECT_EQ(std::count(all.flags.begin(), all.flags.end(), true), size);
-        EXPECT_EQ(all.progress[0], size - 1);
         EXPECT_EQ(all.trace, 42);
       }
       EXPECT_EQ(vote(context.runtime().channel, context.runtime().store, "a test", 0,

@@ -11,6 +11,7 @@ namespace {
 struct EndCounter final : c10d::Backend {
   EndCounter() : c10d::Backend(0, 2) {}
 
+  const std::string getBackendName() const override { return "counter"; }
   void abort() override {
     ++aborts;
     aborted.release();

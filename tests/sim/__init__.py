@@ -21,6 +21,7 @@ PATIENCE = 30.0  # How many seconds the host waits for a collective before that 
 
 _IMITATED = {BACKEND: "nccl-sim", GLOO_BACKEND: "gloo", NCCL2_BACKEND: "nccl2-sim"}
 _COUNTED = "launches", "host_syncs", "allocator_misses", "bytes_through_host"
+_COUNTED += "collectives", "connections"
 
 _BUILT = Path(__file__).parents[2] / "build" / "tests" / "libsim_device.so"
 
@@ -62,6 +63,26 @@ def implicit_syncs():
         yield
     finally:
         torch.ops.sim.set_implicit_syncs(False)
+
+
+@contextlib.contextmanager
+def lazy_connections():
+    """A first collective of the program's blocks until all ranks are in it, as lazyshard's do."""
+    torch.ops.sim.set_lazy_connections(True)
+    try:
+        yield
+    finally:
+        torch.ops.sim.set_lazy_connections(False)
+
+
+@contextlib.contextmanager
+def peer_fault(fault):
+    """See Driver in peer_driver.cpp."""
+    torch.ops.sim.set_peer_fault(fault)
+    try:
+        yield
+    finally:
+        torch.ops.sim.set_peer_fault("")
 
 
 def take_violations():

@@ -2,6 +2,7 @@
 
 #include <ATen/ops/empty.h>
 #include <c10/core/StreamGuard.h>
+#include <c10/util/ScopeExit.h>
 #include <torch/library.h>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
@@ -9,6 +10,7 @@
 
 #include <cstring>
 #include <list>
+#include <set>
 
 #include "communicator.h"
 #include "counts.h"
@@ -39,6 +41,9 @@ void keep_until(Moment moment, Tensors operands) {
     }
   }
 }
+
+// Whether the program's own communicators block at a first use, as the splits always do.
+std::atomic<bool> all_connect_lazily = false;
 
 // What isCompleted() tells.
 enum class Completion : uint8_t {
@@ -165,9 +170,11 @@ using Deliver = std::function<void(const Tensors& received, const Targets& targe
 
 class Backend final : public c10d::Backend {
  public:
-  Backend(const BackendPtr& gloo, const std::string& name, const std::string& group_name)
+  Backend(const BackendPtr& gloo, c10::intrusive_ptr<c10d::Store> store, const std::string& name,
+          const std::string& group_name)
       : c10d::Backend(gloo->getRank(), gloo->getSize()),
         options_(c10::make_intrusive<Options>(name, gloo->getBackendOptions()->timeout)),
+        store_(std::move(store)),
         communicator_(gloo, /*spins=*/!is_like_gloo()) {
     options_->group_name = group_name;
   }
@@ -176,7 +183,10 @@ class Backend final : public c10d::Backend {
   c10::intrusive_ptr<Options> getBackendOptions() override { return options_; }
   uint64_t getSequenceNumberForGroup() override { return issued_; }
   bool supportsSplitting() const override { return true; }
-  void abort() override { communicator_.abort(); }
+  void abort() override {
+    aborted_ = true;
+    communicator_.abort();
+  }
   void shutdown() override { communicator_.shutdown(); }
   bool supportsTensorAlloc(c10::DeviceIndex /*device*/) override { return !is_like_gloo(); }
 
@@ -203,7 +213,9 @@ class Backend final : public c10d::Backend {
     if (!part) {
       return nullptr;
     }
-    auto child = c10::make_intrusive<Backend>(part, getBackendName(), options->group_name);
+    auto child =
+        c10::make_intrusive<Backend>(part, own_store, getBackendName(), options->group_name);
+    child->is_split_ = true;
     child->communicator_.note_split(options->group_name);
     child->setBoundDeviceId(getBoundDeviceId());
     return child;
@@ -252,6 +264,13 @@ class Backend final : public c10d::Backend {
                                           const c10d::AllgatherOptions& options) override {
     if (is_like_gloo()) {
       violation("gloo's coalesced all-gather reads device memory from the host.");
+    }
+    if (options_->backend == "nccl2-sim") {  // It loops, with no group around the calls.
+      WorkPtr last;
+      for (size_t index = 0; index < inputs.size(); ++index) {
+        last = _allgather_base(outputs.at(index), inputs[index], options);
+      }
+      return last;
     }
     return gather_each(outputs, inputs, options);
   }
@@ -337,8 +356,47 @@ class Backend final : public c10d::Backend {
     return Footprint(tensor);
   }
 
+  // NCCL picks an algorithm by the kind and the size, and connects when one is first used. That
+  // blocks the host until every rank has come.
+  void connect(const char* name, size_t bytes) {
+    const std::string algorithm = c10::str(name, bytes < (size_t{16} << 10U)  ? " of few bytes"
+                                                 : bytes < (size_t{1} << 20U) ? " of more bytes"
+                                                                              : " of many bytes");
+    if (const std::lock_guard lock(mutex_);
+        is_like_gloo() || !connected_.insert(algorithm).second) {
+      return;
+    }
+    ++counts().connections;
+    if (!is_split_ && !all_connect_lazily) {
+      return;
+    }
+    if (store_->add(algorithm, 1) == getSize()) {
+      store_->set(algorithm + " is connected", "");
+    }
+    const double patience = patience_in_seconds();
+    const auto deadline =
+        std::chrono::steady_clock::now() + std::chrono::duration<double>(patience);
+    while (!aborted_ && !store_->check({algorithm + " is connected"})) {
+      if (std::chrono::steady_clock::now() > deadline) {
+        violation(c10::str("hang: for ", patience, " s the host has waited in the first ",
+                           algorithm, " of '", options_->group_name,
+                           "', which waits for other ranks."));
+      }
+      std::this_thread::sleep_for(std::chrono::microseconds(200));
+    }
+  }
+
   WorkPtr issue(const char* name, const std::string& detail, const Tensors& inputs,
                 const Tensors& outputs, bool async, Deliver deliver, bool writes = true) {
+    static std::atomic<int> launching = 0;
+    static std::atomic<int64_t> turns = 0;
+    refuse_service_thread("launched a collective");
+    const auto done = c10::make_scope_exit([] { --launching; });
+    if (++launching > 1 && !is_like_gloo()) {
+      violation("two threads launched collectives at once.");
+    }
+    connect(name, inputs.empty() ? 0 : inputs[0].nbytes());
+
     Collective collective{.signature = c10::str(name, detail)};
     std::vector<Access> accesses;
     Targets targets;
@@ -363,12 +421,14 @@ class Backend final : public c10d::Backend {
       collective.signature += is_registered(access) ? " registered" : "";
     }
     ++counts().launches;
+    ++counts().collectives;
     if (async) {
       order_after(stream_, clock_of(current_stream()));
     }
     const auto job = std::make_shared<Job>(
         Job{Launch(name, async ? stream_ : current_stream()), std::move(accesses),
-            c10::str(name, " number ", issued_ + 1, " of '", options_->group_name, "'")});
+            c10::str(name, " number ", issued_ + 1, " of '", options_->group_name, "'"),
+            is_like_gloo() ? 0 : ++turns});
     for (const Access& access : job->accesses) {
       check_access(job->launch, access);
     }
@@ -382,24 +442,31 @@ class Backend final : public c10d::Backend {
   }
 
   c10::intrusive_ptr<Options> options_;
+  c10::intrusive_ptr<c10d::Store> store_;
   Communicator communicator_;
   StreamId stream_ = new_stream();
   std::mutex mutex_;
   std::atomic<uint64_t> issued_ = 0;
   int splits_ = 0;
+  bool is_split_ = false;
+  std::atomic<bool> aborted_ = false;
+  std::set<std::string> connected_;
   Tensors registered_;
 };
 
 // A process group is the only way to pass a backend to Python without linking to Python.
 void add_backend(const c10::intrusive_ptr<c10d::ProcessGroup>& group, const std::string& name,
                  const std::string& group_name) {
-  const BackendPtr backend =
-      c10::make_intrusive<Backend>(group->getBackend(c10::kCPU), name, group_name);
+  const BackendPtr backend = c10::make_intrusive<Backend>(group->getBackend(c10::kCPU),
+                                                          group->getStore(), name, group_name);
   group->setBackend(kSim, c10d::ProcessGroup::BackendType::CUSTOM, backend);
 }
 
 }  // namespace
 
-TORCH_LIBRARY_FRAGMENT(sim, library) { library.def("add_backend", &add_backend); }
+TORCH_LIBRARY_FRAGMENT(sim, library) {
+  library.def("add_backend", &add_backend);
+  library.def("set_lazy_connections", [](bool on) { all_connect_lazily = on; });
+}
 
 }  // namespace sim

@@ -24,6 +24,7 @@ namespace {
 
 struct Event {
   Clock clock;
+  StreamId stream = 0;
   std::chrono::steady_clock::time_point time;
 };
 
@@ -93,11 +94,12 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     if (*event == nullptr) {
       *event = new Event;
     }
-    as_event(*event) = {clock_of(stream.id()), std::chrono::steady_clock::now()};
+    as_event(*event) = {clock_of(stream.id()), stream.id(), std::chrono::steady_clock::now()};
   }
 
   void block(void* event, const c10::Stream& stream) const override {
-    if (event != nullptr) {
+    if (event != nullptr && as_event(event).stream != stream.id() &&
+        keeps_wait(stream.id(), "stream " + std::to_string(as_event(event).stream))) {
       order_after(stream.id(), as_event(event).clock);
     }
   }
@@ -203,7 +205,8 @@ void report_at_exit(int status, void* process) {
 
 std::vector<int64_t> read_counts() {
   const Counts& all = counts();
-  return {all.launches, all.host_syncs, all.allocator_misses, all.bytes_through_host};
+  return {all.launches,           all.host_syncs,  all.allocator_misses,
+          all.bytes_through_host, all.collectives, all.connections};
 }
 
 }  // namespace
@@ -224,6 +227,8 @@ TORCH_LIBRARY(sim, library) {
   library.def("counts", &read_counts);
   library.def("set_patience", [](double seconds) { patience_in_seconds() = seconds; });
   library.def("set_implicit_syncs", &set_implicit_syncs);
+  library.def("take_waits", &take_waits);
+  library.def("drop_wait", &drop_wait);
   library.def("default_generator", [] { return default_generator(); });
   library.def("take_violations", &take_violations);
   library.def("set_capturing", [](bool on) { capturing() = on; });

@@ -10,18 +10,21 @@
 #include <set>
 #include <string_view>
 
+#include "arenas.h"
 #include "counts.h"
 
 namespace sim {
 namespace {
 
 constexpr size_t kCapacity = size_t{8} << 30U;
+constexpr size_t kArenaAddresses = size_t{1} << 40U;  // They follow the allocator's.
 constexpr size_t kGranule = 512;
 
 std::byte* reserve(int protection) {
-  void* const start =
-      mmap(nullptr, kCapacity, protection, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  TORCH_CHECK(start != MAP_FAILED, "sim: cannot reserve the device's address space");
+  void* const start = mmap(nullptr, kCapacity + kArenaAddresses, PROT_NONE,
+                           MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  TORCH_CHECK(start != MAP_FAILED && mprotect(start, kCapacity, protection) == 0,
+              "sim: cannot reserve the device's address space");
   return static_cast<std::byte*>(start);
 }
 
@@ -31,7 +34,7 @@ struct sigaction earlier_fault_handler;
 
 void explain_fault(int /*signal*/, siginfo_t* info, void* /*context*/) {
   const auto* address = static_cast<const std::byte*>(info->si_addr);
-  if (device_base <= address && address < device_base + kCapacity) {
+  if (device_base <= address && address < device_base + kCapacity + kArenaAddresses) {
     constexpr std::string_view kWhy =
         "sim: the host touched device memory. Use an op on the device, or copy to the CPU first.\n";
     [[maybe_unused]] const ssize_t written = write(STDERR_FILENO, kWhy.data(), kWhy.size());
@@ -87,6 +90,7 @@ class CachingAllocator final : public c10::DeviceAllocator {
     if (size == 0) {
       return {nullptr, nullptr, &free_block, the_device()};
     }
+    refuse_service_thread("allocated memory");
     std::unique_lock lock(mutex_);
     reclaim();
     std::byte* data = cached_block(rounded(size), current_stream());
@@ -264,8 +268,21 @@ std::byte* twin_of(const void* device_pointer) {
   return pointer == nullptr ? nullptr : twin_base + (pointer - device_base);
 }
 
+std::byte* reserve_addresses(size_t size) {
+  static std::atomic<size_t> used = 0;
+  const size_t offset = used.fetch_add(size);
+  TORCH_CHECK(offset + size <= kArenaAddresses, "sim: out of addresses");
+  return device_base + kCapacity + offset;
+}
+
 void check_access(const Launch& launch, const Access& access) {
-  if (!access.bytes.empty()) {
+  if (access.bytes.empty()) {
+    return;
+  }
+  if (const size_t offset = access.bytes.begin() - device_base;
+      offset - kCapacity < kArenaAddresses) {
+    check_arena_access(launch, access);
+  } else {
     static_cast<CachingAllocator&>(device_allocator()).check(launch, access);
   }
 }

@@ -12,6 +12,9 @@ c10::DeviceAllocator& device_allocator();
 // Device pointers fault when the host follows them. This is where their bytes really are.
 std::byte* twin_of(const void* device_pointer);
 
+// Addresses outside the allocator, for an arena.
+std::byte* reserve_addresses(size_t size);
+
 // Notes an access to device memory, and reports it if it races with an earlier one.
 void check_access(const Launch& launch, const Access& access);
 

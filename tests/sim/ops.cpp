@@ -125,6 +125,20 @@ Tensor& copy(Tensor& self, const Tensor& source, bool non_blocking) {
   return self;
 }
 
+// CUDA has one kernel for this.
+void split_with_sizes_copy(const Tensor& self, c10::IntArrayRef sizes, int64_t dim,
+                           at::TensorList outputs) {
+  const lazyshard::NoDispatchGuard hidden;
+  before_kernel("aten::split_with_sizes_copy");
+  const Launch launch("aten::split_with_sizes_copy", current_stream());
+  touch(launch, {Footprint(self), false});
+  const std::vector<Tensor> parts = twin_of(self).split_with_sizes(sizes, dim);
+  for (size_t index = 0; index < outputs.size(); ++index) {
+    touch(launch, {Footprint(outputs[index]), true});
+    twin_of(outputs[index]).copy_(parts.at(index));
+  }
+}
+
 void record_stream(Tensor& self, c10::Stream stream) {
   device_allocator().recordStream(self.storage().data_ptr(), stream);
 }
@@ -224,6 +238,7 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
                 "set_.source_Storage", "set_.source_Tensor", "is_set_to"});
   register_boxed<run_kernel>(
       library, {"convolution", "_convolution", "convolution_backward", "_fused_rms_norm"});
+  library.impl("split_with_sizes_copy.out", &split_with_sizes_copy);
 
   // By name, since a fallback would lose to the decompositions that some of these ops also have.
   c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();

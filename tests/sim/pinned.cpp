@@ -56,6 +56,7 @@ void check_untouched(const PendingCopy& copy) {
 class PinnedAllocator final : public c10::Allocator {
  public:
   c10::DataPtr allocate(size_t size) override {
+    refuse_service_thread("pinned memory");
     before_driver_call("to pin memory");
     auto memory = std::make_shared<c10::DataPtr>(c10::GetDefaultCPUAllocator()->allocate(size));
     auto* const data = static_cast<std::byte*>(memory->get());

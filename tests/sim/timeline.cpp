@@ -1,6 +1,7 @@
 #include "timeline.h"
 
 #include <c10/util/ScopeExit.h>
+#include <pthread.h>
 
 #include <condition_variable>
 #include <mutex>
@@ -22,6 +23,8 @@ struct Timeline {
   std::vector<std::string> violations;
   std::atomic<bool> implicit_syncs = false;
   std::set<std::string> loaded_kernels;
+  std::set<std::string> waits;
+  std::string dropped_wait;
 };
 
 // Never destroyed, like the device's other state: threads may use it while the process exits.
@@ -37,11 +40,16 @@ bool any_running(const JobFilter& matters) {
                              [&](const JobPtr& job) { return !job->done && matters(*job); });
 }
 
+bool is_before(const Job& other, const Job& job) {
+  return &other != &job && (job.launch.clock.covers(other.launch.moment) ||
+                            (0 < other.turn && other.turn < job.turn));
+}
+
 // What keeps `job` from ending, down to the collective that waits for other ranks.
 std::string describe_wait_for(const Job& job) {
   const std::string text = c10::str(job.description, " on stream ", job.launch.moment.stream);
   for (const JobPtr& other : timeline().jobs) {
-    if (other.get() != &job && !other->done && job.launch.clock.covers(other->launch.moment)) {
+    if (!other->done && is_before(*other, job)) {
       return text + ", which is behind " + describe_wait_for(*other);
     }
   }
@@ -94,11 +102,25 @@ void catch_up_with(const Clock& clock) {
 
 }  // namespace
 
+bool Clock::covers(const Clock& other) const {
+  for (StreamId stream = 0; stream < std::ssize(other.ticks_); ++stream) {
+    if (ticks_of(stream) < other.ticks_of(stream)) {
+      return false;
+    }
+  }
+  return true;
+}
+
 void Clock::merge(const Clock& other) {
   ticks_.resize(std::max(ticks_.size(), other.ticks_.size()));
   for (size_t stream = 0; stream < other.ticks_.size(); ++stream) {
     ticks_[stream] = std::max(ticks_[stream], other.ticks_[stream]);
   }
+}
+
+void Clock::include(Moment moment) {
+  ticks_.resize(std::max<size_t>(ticks_.size(), moment.stream + 1));
+  ticks_[moment.stream] = std::max(ticks_[moment.stream], moment.tick);
 }
 
 Moment Clock::advance(StreamId stream) {
@@ -161,6 +183,36 @@ void order_after(StreamId stream, const Clock& clock) {
   timeline().streams.at(stream).merge(clock);
 }
 
+bool keeps_wait(StreamId stream, const std::string& what) {
+  const std::string wait = "stream " + std::to_string(stream) + " for " + what;
+  const std::lock_guard lock(timeline().mutex);
+  timeline().waits.insert(wait);
+  return wait != timeline().dropped_wait;
+}
+
+std::vector<std::string> take_waits() {
+  const std::lock_guard lock(timeline().mutex);
+  const std::set<std::string> waits = std::exchange(timeline().waits, {});
+  return {waits.begin(), waits.end()};
+}
+
+void drop_wait(const std::string& wait) {
+  const std::lock_guard lock(timeline().mutex);
+  timeline().dropped_wait = wait;
+}
+
+void refuse_service_thread(const char* what) {
+  thread_local const bool is_service = [] {
+    std::array<char, 16> name{};
+    pthread_getname_np(pthread_self(), name.data(), name.size());
+    return std::string_view(name.data()) == "lazyshard-serve";
+  }();
+  if (is_service) {
+    violation(
+        c10::str("the service thread ", what, ", which may wait for the rank that it serves."));
+  }
+}
+
 std::atomic<double>& patience_in_seconds() {
   static std::atomic<double> seconds = 0;
   return seconds;
@@ -173,6 +225,7 @@ void set_implicit_syncs(bool on) {
 }
 
 void before_kernel(const char* name) {
+  refuse_service_thread("launched a kernel");
   ++counts().launches;
   if (std::unique_lock lock(timeline().mutex);
       timeline().implicit_syncs && timeline().loaded_kernels.insert(name).second) {
@@ -195,11 +248,17 @@ void synchronize(const Clock& clock) {
 
 bool query(const Clock& clock) {
   check_no_capture();
-  if (const std::lock_guard lock(timeline().mutex); any_running(covered_by(clock))) {
+  counts().host_syncs += clock_of_host().covers(clock) ? 0 : 1;  // A host that asks will ask again.
+  if (!is_idle(clock)) {
     return false;
   }
   catch_up_with(clock);
   return true;
+}
+
+bool is_idle(const Clock& clock) {
+  const std::lock_guard lock(timeline().mutex);
+  return !any_running(covered_by(clock));
 }
 
 void start_job(const JobPtr& job) {
@@ -226,9 +285,7 @@ bool wait_for_job(const JobPtr& job, std::chrono::milliseconds limit) {
 }
 
 void wait_for_jobs_before(const JobPtr& job) {
-  const JobFilter earlier = [&](const Job& other) {
-    return &other != job.get() && job->launch.clock.covers(other.launch.moment);
-  };
+  const JobFilter earlier = [&](const Job& other) { return is_before(other, *job); };
   std::unique_lock lock(timeline().mutex);
   timeline().job_finished.wait(lock, [&] { return !any_running(earlier); });
 }

@@ -18,10 +18,13 @@
 // finished, and everything launched later comes after that. Two conflicting accesses that the
 // clocks do not order are a violation, however the timing fell.
 //
-// Only collectives really run later, because they need their peers. The host blocks for one when it
-// synchronizes past it, or launches a kernel that conflicts with it. The second teaches the host
-// clock nothing. A wait that outlasts the device's patience is a violation, which says what waits
-// for what.
+// Only collectives and waits for signals really run later, because they need their peers. The host
+// blocks for one when it synchronizes past it, or launches a kernel that conflicts with it. The
+// second teaches the host clock nothing. A wait that outlasts the device's patience is a violation,
+// which says what waits for what.
+//
+// A clock also covers the streams of other processes, as far as signals have told of them. See
+// arenas.h.
 
 namespace sim {
 
@@ -47,10 +50,12 @@ class Clock {
   bool covers(Moment moment) const {
     return moment.stream < std::ssize(ticks_) && moment.tick <= ticks_[moment.stream];
   }
+  bool covers(const Clock& other) const;
   int64_t ticks_of(StreamId stream) const {
     return stream < std::ssize(ticks_) ? static_cast<int64_t>(ticks_[stream]) : 0;
   }
   void merge(const Clock& other);
+  void include(Moment moment);
   Moment advance(StreamId stream);
 
  private:
@@ -72,6 +77,9 @@ struct Job {
   Launch launch;
   std::vector<Access> accesses;
   std::string description;
+  // NCCL's kernels may have to take turns, whatever their streams. Such a job has a number, and
+  // runs after those with lower ones.
+  int64_t turn = 0;
   bool done = false;
   std::exception_ptr error;
 };
@@ -86,7 +94,16 @@ Clock clock_of_device();
 Clock clock_of_host();
 void order_after(StreamId stream, const Clock& clock);
 
+// Whether `stream` may wait for `what`, such as "stream 3". A test can list the waits that have
+// been asked for, and have the device ignore one of them.
+bool keeps_wait(StreamId stream, const std::string& what);
+std::vector<std::string> take_waits();
+void drop_wait(const std::string& wait);
+
 std::atomic<double>& patience_in_seconds();
+
+// lazyshard's service thread may only copy: anything else could wait for the rank that it serves.
+void refuse_service_thread(const char* what);
 
 // On CUDA, the first launch of a kernel and an allocation from the driver may wait for every
 // running collective. While this is on they do, and each kernel counts as new once more.
@@ -97,6 +114,9 @@ void before_driver_call(const char* doing);
 // These two advance the host clock, `query` only if it returns true.
 void synchronize(const Clock& clock);
 bool query(const Clock& clock);
+
+// Whether no job that `clock` covers is running. The host learns nothing.
+bool is_idle(const Clock& clock);
 
 void start_job(const JobPtr& job);
 // Only the first call for a job counts.

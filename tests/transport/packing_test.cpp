@@ -6,11 +6,11 @@
 
 #include <random>
 
-#include "csrc/transport/c10d/bucket_packing.h"
+#include "csrc/transport/bucket_packing.h"
 
 namespace lazyshard {
 
-// The CUDA kernel is this loop, with one thread for each index.
+// The CUDA kernel is this loop, with a part of the grid for each row.
 TEST(Packing, TheKernelsArithmeticFillsABucketAsTheGenericCodeDoes) {
   std::mt19937 random(0);
   const auto below = [&](int64_t end) { return static_cast<int64_t>(random() % end); };
@@ -31,15 +31,19 @@ TEST(Packing, TheKernelsArithmeticFillsABucketAsTheGenericCodeDoes) {
       width += slices.back().length;
     }
     const at::Tensor generic = at::full({ranks, width}, NAN);
-    pack(slices, generic, 0.5);
+    std::vector<GradSlice> packed = slices;
+    pack(packed, generic, 0.5);
 
     const at::Tensor fused = at::full({ranks, width}, NAN);
     int64_t column = 0;
     for (const GradSlice& slice : slices) {
       const PackedRange range = packed_range(slice, column);
-      for (int64_t index = 0; index < range.length * ranks; ++index) {
-        const auto [from, to] = locate(range, width, index);
-        fused.data_ptr<float>()[to] = from < 0 ? 0 : 0.5F * slice.dense.data_ptr<float>()[from];
+      for (int row = 0; row < ranks; ++row) {
+        const auto [from, to, count] = locate(range, width, row);
+        for (int64_t index = 0; index < range.length; ++index) {
+          fused.data_ptr<float>()[to + index] =
+              index < count ? 0.5F * slice.dense.data_ptr<float>()[from + index] : 0;
+        }
       }
       column += slice.length;
     }

@@ -9,6 +9,7 @@
 
 #include "csrc/runtime/reduce/backward_pass.h"
 #include "csrc/runtime/setup/sharding.h"
+#include "csrc/transport/request.h"
 #include "tests/thread_ranks.h"
 
 namespace lazyshard {
@@ -48,7 +49,8 @@ TEST_P(EachTransport, OneRankReadsAloneInTheDtypeThatItAsksFor) {
         Shard& shard = shard_of(weights[index]);
         const at::Tensor out = allocate_bytes(64 + kSizes[index] * size_of(dtype), at::kCPU);
         const ReadTarget target{&shard, 64, dtype};
-        context.runtime().channel.await(*shard.gather.unit->transport->read({&target, 1}, out), "");
+        Channel& channel = context.runtime().channel;
+        channel.await(*request(channel, context.runtime().client, {&target, 1}, out), "");
         EXPECT_TRUE(out.slice(0, 64).view(dtype).equal(values_of(index).to(dtype)));
       }
     }
@@ -127,7 +129,7 @@ TEST_P(EachTransport, ABackwardAccumulatesBesideReaders) {
   });
 }
 
-INSTANTIATE_TEST_SUITE_P(Transport, EachTransport, testing::ValuesIn(TransportFactory::kNames),
+INSTANTIATE_TEST_SUITE_P(Transport, EachTransport, testing::ValuesIn(TransportFactory::kHostNames),
                          [](const auto& info) {
                            return std::string(info.param.substr(info.param.starts_with('_')));
                          });

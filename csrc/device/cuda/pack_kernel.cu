@@ -9,41 +9,51 @@ namespace lazyshard {
 namespace {
 
 constexpr int kThreads = 256;
+constexpr int kGroup = 8;  // Elements that a thread moves at once: one or two 16-byte words.
 constexpr int64_t kMostBlocks = 2048;
 
-__device__ float load(const void* data, PackedType type, int64_t index) {
-  switch (type) {
-    case PackedType::kHalf:
-      return __half2float(static_cast<const __half*>(data)[index]);
-    case PackedType::kBFloat16:
-      return __bfloat162float(static_cast<const __nv_bfloat16*>(data)[index]);
-    default:
-      return static_cast<const float*>(data)[index];
-  }
-}
+template <typename T>
+struct alignas(16) Group {
+  T values[kGroup];
+};
 
-__device__ void store(void* data, PackedType type, int64_t index, float value) {
-  switch (type) {
-    case PackedType::kHalf:
-      static_cast<__half*>(data)[index] = __float2half(value);
-      break;
-    case PackedType::kBFloat16:
-      static_cast<__nv_bfloat16*>(data)[index] = __float2bfloat16(value);
-      break;
-    default:
-      static_cast<float*>(data)[index] = value;
-  }
-}
-
-// A row of blocks for each gradient, so a block never branches on the types.
-__global__ void pack(const __grid_constant__ PackBatch batch) {
-  const PackBatch::Source& source = batch.sources[blockIdx.y];
-  const int64_t count = source.range.length * batch.rows;
+template <typename From, typename To>
+__device__ void pack_row(const From* from, To* to, int64_t count, int64_t length, float scale) {
+  const int64_t first = int64_t{blockIdx.x} * kThreads + threadIdx.x;
   const int64_t step = int64_t{gridDim.x} * kThreads;
-  for (int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x; index < count; index += step) {
-    const PackedElement element = locate(source.range, batch.row_length, index);
-    const float value = element.from < 0 ? 0.0F : load(source.data, source.type, element.from);
-    store(batch.bucket, batch.type, element.to, value * batch.scale);
+  const bool aligned =
+      (reinterpret_cast<uintptr_t>(from) | reinterpret_cast<uintptr_t>(to)) % 16 == 0;
+  const int64_t groups = aligned ? count / kGroup : 0;
+  for (int64_t index = first; index < groups; index += step) {
+    const Group<From> loaded = reinterpret_cast<const Group<From>*>(from)[index];
+    Group<To> scaled;
+#pragma unroll
+    for (int lane = 0; lane < kGroup; ++lane) {
+      scaled.values[lane] = To(static_cast<float>(loaded.values[lane]) * scale);
+    }
+    reinterpret_cast<Group<To>*>(to)[index] = scaled;
+  }
+  for (int64_t index = groups * kGroup + first; index < length; index += step) {
+    to[index] = To(index < count ? static_cast<float>(from[index]) * scale : 0.0F);
+  }
+}
+
+// The grid says which gradient and which row, so a thread neither divides nor branches on a type.
+template <typename To>
+__global__ void pack(const __grid_constant__ PackBatch batch) {
+  const PackBatch::Source& source = batch.sources[blockIdx.z];
+  const PackedRow row = locate(source.range, batch.row_length, blockIdx.y);
+  const auto pack_from = [&](const auto* data) {
+    pack_row(data + row.from, static_cast<To*>(batch.bucket) + row.to, row.count,
+             source.range.length, batch.scale);
+  };
+  switch (source.type) {
+    case PackedType::kHalf:
+      return pack_from(static_cast<const __half*>(source.data));
+    case PackedType::kBFloat16:
+      return pack_from(static_cast<const __nv_bfloat16*>(source.data));
+    default:
+      return pack_from(static_cast<const float*>(source.data));
   }
 }
 
@@ -52,10 +62,14 @@ __global__ void pack(const __grid_constant__ PackBatch batch) {
 cudaError_t launch_pack(const PackBatch& batch, cudaStream_t stream) {
   int64_t longest = 1;
   for (int index = 0; index < batch.count; ++index) {
-    longest = std::max(longest, batch.sources[index].range.length * batch.rows);
+    longest = std::max(longest, batch.sources[index].range.length);
   }
-  const dim3 blocks(std::min(kMostBlocks, (longest + kThreads - 1) / kThreads), batch.count);
-  pack<<<blocks, kThreads, 0, stream>>>(batch);
+  const int64_t wanted = (longest - 1) / (kThreads * kGroup) + 1;
+  const dim3 blocks(std::min(wanted, (kMostBlocks - 1) / batch.rows + 1), batch.rows, batch.count);
+  const auto kernel = batch.type == PackedType::kHalf       ? pack<__half>
+                      : batch.type == PackedType::kBFloat16 ? pack<__nv_bfloat16>
+                                                            : pack<float>;
+  kernel<<<blocks, kThreads, 0, stream>>>(batch);
   return cudaGetLastError();
 }
 

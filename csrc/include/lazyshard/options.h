@@ -21,7 +21,7 @@ struct ChunkShardingSpec {
 };
 
 struct Options {
-  std::string transport = "auto";                    // "auto", "c10d" or "shm".
+  std::string transport = "auto";                    // "auto", "c10d", "shm" or "peer".
   std::optional<int64_t> max_gathered_bytes;         // By default, room for the two largest units.
   std::optional<std::chrono::milliseconds> timeout;  // By default, the group's.
 

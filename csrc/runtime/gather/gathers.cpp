@@ -1,11 +1,13 @@
 #include "csrc/runtime/gather/gathers.h"
 
+#include "csrc/transport/request.h"
 #include "csrc/util/profiler_scope.h"
 
 namespace lazyshard {
 namespace {
 
 constexpr std::string_view kReading = "for the owners of a tensor that it reads";
+constexpr std::string_view kGathering = "for the others to gather with it";
 
 // One thread's wait for a transfer that others may be waiting for too. They poll it in turn.
 class SharedTransfer final : public Transfer {
@@ -27,13 +29,13 @@ class SharedTransfer final : public Transfer {
   int awaited_ = -1;
 };
 
-bool is_settled(const Unit& unit) {
-  return std::ranges::all_of(unit.shards, [&](const ShardPtr& shard) {
-    return !unit.contains(*shard) || shard->is_settled();
-  });
-}
-
 }  // namespace
+
+bool Gathers::must_request() const {
+  const Fault fault = channel_.watchdog().fault();
+  return channel_.size() > 1 &&
+         (is_in_signal_handler() || (fault != Fault::kNone && fault <= kReadable));
+}
 
 bool Gathers::can_view(const Shard& shard) const {
   const Unit* unit = shard.gather.unit;
@@ -52,25 +54,76 @@ bool Gathers::fits_cache(const Shard& shard, c10::ScalarType dtype) const {
          (unit->entry.pins == 0 || !unit->is_current(shard) || unit->holds(shard, dtype));
 }
 
-void Gathers::count_received(const StoredShard& shard, c10::ScalarType dtype,
-                             Counters& counters) const {
-  counters.received_bytes +=
-      (shard.layout.numel() - shard.layout.length(channel_.rank())) * size_of(dtype);
+void Gathers::count(std::span<const ReadTarget> targets, bool is_request,
+                    Counters& counters) const {
+  ++counters.gathers;
+  counters.planned_gathers += is_request ? 0 : 1;
+  for (const auto& [shard, offset, dtype] : targets) {
+    counters.received_bytes +=
+        (shard->layout.numel() - shard->layout.length(channel_.rank())) * size_of(dtype);
+  }
 }
 
-at::Tensor Gathers::read_alone(Shard& shard) {
-  at::Tensor buffer = allocate_bytes(shard.whole_bytes(), shard.device);
+TransferPtr Gathers::try_pull(const Unit& unit, std::span<ReadTarget> targets,
+                              const at::Tensor& out) const {
+  const auto is_settled = [](const ReadTarget& target) { return target.shard->is_settled(); };
+  if (epoch_.writes_in_place() || !std::ranges::all_of(targets, is_settled)) {
+    return nullptr;
+  }
+  return unit.transport->pull(unit.layout, targets, out);
+}
+
+TransferPtr Gathers::try_offer(Transport& transport, std::span<const ReadTarget> targets,
+                               const at::Tensor& out) {
+  const std::optional<uint64_t> subject = client_.subject_of(targets);
+  if (!subject) {
+    return nullptr;
+  }
+  std::vector<GatherPart> parts;
+  for (const auto& [shard, offset, dtype] : targets) {
+    parts.push_back({shard->layout, shard->data(), offset, dtype});
+  }
+  return transport.offer_gather(*subject, parts, out);
+}
+
+TransferPtr Gathers::ask_owners(std::span<const ReadTarget> targets, const at::Tensor& out,
+                                Counters& counters) {
+  counters.requests += client_.count_requests(targets.size());
+  return request(channel_, client_, targets, out);
+}
+
+at::Tensor Gathers::read_alone(Shard& shard, bool keeps) {
   Counters& counters = *shard.counters;
-  ++counters.gathers;
-  counters.requests += client_.count_requests(1);
-  count_received(shard, shard.dtype, counters);
-  const ReadTarget target{&shard, 0, shard.dtype};
   const ProfilerScope waiting("gather", shard.name, &counters.gather_wait_ns);
   const Fault tolerated = channel_.watchdog().fault();
-  Transport& transport = shard.gather.unit != nullptr ? *shard.gather.unit->transport : reads_;
-  const TransferPtr transfer = transport.read({&target, 1}, buffer);
-  lock_.while_waiting([&] { channel_.await(*transfer, kReading, tolerated); });
-  return buffer;
+  const Unit* unit = shard.gather.unit;
+  Transport* transport = unit != nullptr ? unit->transport : transports_.find(shard.device);
+  const bool offers = transport != nullptr && transport->takes_offers(Occasion::kInStep) &&
+                      in_scope_() && !must_request();
+  const at::Tensor buffer = allocate_bytes(
+      (offers ? shard.layout.padded_numel() : shard.layout.numel()) * shard.itemsize(),
+      shard.device);
+  std::array target{ReadTarget{&shard, 0, shard.dtype}};
+
+  TransferPtr transfer;
+  if (offers) {
+    transfer = try_offer(*transport, target, buffer);
+  } else if (unit != nullptr && unit->contains(shard) && !must_request()) {
+    transfer = try_pull(*unit, target, buffer);
+  }
+  if (transfer) {
+    lock_.while_waiting([&] {
+      channel_.await(*transfer, kGathering);
+      channel_.await_on_host(keeps ? transfer->end() : nullptr, "for its device");
+    });
+  }
+  const bool is_request = !transfer || transfer->was_declined();
+  if (is_request) {
+    transfer = ask_owners(target, buffer, counters);
+    lock_.while_waiting([&] { channel_.await(*transfer, kReading, tolerated); });
+  }
+  count(target, is_request, counters);
+  return buffer.narrow(0, 0, shard.whole_bytes());
 }
 
 std::vector<double> Gathers::request_norms(std::span<Shard* const> shards, double order) {
@@ -83,66 +136,67 @@ std::vector<double> Gathers::request_norms(std::span<Shard* const> shards, doubl
   return norms;
 }
 
-void Gathers::start(Unit& unit, int slot) {
+void Gathers::note_contents(CacheEntry& entry, bool are_valid) {
+  for (const auto& [shard, offset, dtype] : entry.targets) {
+    const size_t index = static_cast<const Shard*>(shard)->gather.index;
+    entry.generations[index] = are_valid ? shard->generation() : -1;
+    entry.dtypes[index] = dtype;
+  }
+}
+
+void Gathers::start(Unit& unit, Occasion occasion) {
   CacheEntry& entry = unit.entry;
   const auto& members = unit.layout.members;
-  std::vector<ReadTarget> targets;
+  entry.targets.clear();
   for (size_t index = 0; index < members.size(); ++index) {
     Shard& shard = *unit.shards[index];
     if (unit.contains(shard) && !unit.is_current(shard) && !can_view(shard)) {
-      targets.push_back({&shard, members[index].whole_offset, unit.wanted_dtype(index)});
+      entry.targets.push_back({&shard, members[index].whole_offset, unit.wanted_dtype(index)});
     }
   }
-  if (targets.empty()) {
+  if (entry.targets.empty()) {
     return;
   }
   const ProfilerScope gathering("gather", unit.name);
+  channel_.watchdog().check(kReadable);
   unit.cache->streams().overtake(unit.layout.device());
-  if (slot >= 0 && entry.pins == 0 && is_settled(unit)) {
-    try {
-      entry.arriving = channel_.watchdog().naming_losses(
-          [&] { return unit.transport->gather(slot, entry.buffer); });
-    } catch (...) {
-      std::ranges::fill(entry.generations, -1);  // Part of the gather may have started.
-      throw;
-    }
+  TransferPtr transfer = try_pull(unit, entry.targets, entry.buffer);
+  if (!transfer && unit.transport->takes_offers(occasion)) {
+    transfer = try_offer(*unit.transport, entry.targets, entry.buffer);
   }
-  entry.is_planned = entry.arriving != nullptr;
-  if (entry.is_planned) {  // It brings every member, in the dtype that the plan has fixed.
-    ++unit.counters->planned_gathers;
-    targets.clear();
-    for (size_t index = 0; index < members.size(); ++index) {
-      if (Shard& shard = *unit.shards[index]; unit.contains(shard)) {
-        targets.push_back({&shard, members[index].whole_offset, members[index].sent.scalar_type()});
-      }
-    }
-  } else {
-    entry.arriving = unit.transport->read(targets, entry.buffer);
-    unit.counters->requests += client_.count_requests(targets.size());
-  }
-  ++unit.counters->gathers;
+  entry.is_request = !transfer;
+  entry.arriving =
+      transfer ? std::move(transfer) : ask_owners(entry.targets, entry.buffer, *unit.counters);
   entry.unread = true;
   arriving_.push_back(&unit);
-  for (const auto& [shard, offset, dtype] : targets) {
-    const size_t index = static_cast<const Shard*>(shard)->gather.index;
-    entry.generations[index] = shard->generation();
-    entry.dtypes[index] = dtype;
-    count_received(*shard, dtype, *unit.counters);
-  }
+  note_contents(entry, /*are_valid=*/true);
 }
 
 void Gathers::await(Unit& unit) {
   CacheEntry& entry = unit.entry;
   while (const std::shared_ptr<Transfer> transfer = entry.arriving) {
-    lock_.while_waiting([&, doing = entry.is_planned ? "for a planned gather" : kReading] {
+    lock_.while_waiting([&, doing = entry.is_request ? kReading : kGathering] {
       const ProfilerScope waiting("wait", unit.name, &unit.counters->gather_wait_ns);
       SharedTransfer shared(*transfer, entry.polling);
       channel_.await(shared, doing);
     });
-    if (entry.arriving == transfer) {
-      entry.arriving.reset();
-      std::erase(arriving_, &unit);
+    if (entry.arriving != transfer) {
+      continue;
     }
+    if (!transfer->was_declined()) {
+      unit.cache->streams().hold_until(transfer->end());
+      count(entry.targets, entry.is_request, *unit.counters);
+    } else if (entry.pins > 0) {
+      entry.arriving = ask_owners(entry.targets, entry.buffer, *unit.counters);
+      entry.is_request = true;
+      note_contents(entry, /*are_valid=*/true);
+      continue;
+    } else {
+      note_contents(entry, /*are_valid=*/false);
+      entry.unread = false;
+    }
+    entry.arriving.reset();
+    std::erase(arriving_, &unit);
   }
 }
 

@@ -3,29 +3,41 @@
 #include "csrc/runtime/context_lock.h"
 #include "csrc/runtime/epoch.h"
 #include "csrc/runtime/gather/gather_cache.h"
+#include "csrc/transport/factory.h"
 
 namespace lazyshard {
 
-// Starts transfers of parameters and waits for them. The context's lock guards it, and a reader
-// gives that up while it waits.
+// Starts transfers of whole tensors and waits for them. It takes the first way that is open: a copy
+// from the homes, an offer to gather together, or a request. The context's lock guards it, and a
+// reader gives that up while it waits.
 class Gathers {
  public:
-  Gathers(ContextLock& lock, Channel& channel, ShardClient& client, Transport& reads,
-          const Epoch& epoch)
-      : lock_(lock), channel_(channel), client_(client), reads_(reads), epoch_(epoch) {}
+  // `in_scope` says whether the calling thread is in a collective scope.
+  Gathers(ContextLock& lock, Channel& channel, ShardClient& client,
+          const TransportFactory& transports, const Epoch& epoch, std::function<bool()> in_scope)
+      : lock_(lock),
+        channel_(channel),
+        client_(client),
+        transports_(transports),
+        epoch_(epoch),
+        in_scope_(std::move(in_scope)) {}
 
+  // A wait that was given up, or that a signal handler has paused, leaves the offers and the cache
+  // in the middle of a change. A request needs neither.
+  bool must_request() const;
   // Whether the whole tensor can be read in place, in its unit's view of the homes.
   bool can_view(const Shard& shard) const;
   // Whether its unit's buffer can take it, for a reader that wants `dtype`.
   bool fits_cache(const Shard& shard, c10::ScalarType dtype) const;
 
-  // The whole tensor in a new buffer, in shard order, by a one-sided read.
-  at::Tensor read_alone(Shard& shard);
+  // The whole tensor in a new buffer, in shard order. If the program `keeps` it, the host makes
+  // sure that no failure has left it stale.
+  at::Tensor read_alone(Shard& shard, bool keeps);
   std::vector<double> request_norms(std::span<Shard* const> shards, double order);
 
-  // Brings the members that are missing or stale into the unit's buffer: as `slot` of the plan if
-  // that is not -1 and the transport accepts, or else by a one-sided read.
-  void start(Unit& unit, int slot);
+  // Brings the members that are missing or stale into the unit's buffer.
+  void start(Unit& unit, Occasion occasion);
+  // If the others decline a gather that no op has pinned, it is dropped.
   void await(Unit& unit);
   void await_all();
   // What is still arriving was prefetched in vain.
@@ -35,13 +47,21 @@ class Gathers {
   int64_t tick() { return ++clock_; }
 
  private:
-  void count_received(const StoredShard& shard, c10::ScalarType dtype, Counters& counters) const;
+  TransferPtr try_pull(const Unit& unit, std::span<ReadTarget> targets,
+                       const at::Tensor& out) const;
+  TransferPtr try_offer(Transport& transport, std::span<const ReadTarget> targets,
+                        const at::Tensor& out);
+  TransferPtr ask_owners(std::span<const ReadTarget> targets, const at::Tensor& out,
+                         Counters& counters);
+  static void note_contents(CacheEntry& entry, bool are_valid);
+  void count(std::span<const ReadTarget> targets, bool is_request, Counters& counters) const;
 
   ContextLock& lock_;
   Channel& channel_;
   ShardClient& client_;
-  Transport& reads_;
+  const TransportFactory& transports_;
   const Epoch& epoch_;
+  const std::function<bool()> in_scope_;
   std::vector<Unit*> arriving_;
   int64_t clock_ = 0;
 };

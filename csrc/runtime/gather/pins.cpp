@@ -62,18 +62,10 @@ void Pins::note_use(Shard& shard, c10::ScalarType dtype) {
   }
   state.read_in_full = state.read_in_full || dtype == shard.dtype;
   state.wanted_as = state.read_in_full ? shard.dtype : dtype;
-  if (!has_voted_ && !must_request()) {
+  if (!has_voted_ && !gathers_.must_request()) {
     has_voted_ = true;
     release_vote_.cast();
   }
-}
-
-// A wait that was given up, or that a signal handler has paused, leaves the plan and the cache in
-// the middle of a change. A request needs neither.
-bool Pins::must_request() const {
-  const Fault fault = channel_.watchdog().fault();
-  return channel_.size() > 1 &&
-         (is_in_signal_handler() || (fault != Fault::kNone && fault <= kReadable));
 }
 
 void Pins::attach(PinnableStorage& storage, Shard& shard, c10::ScalarType dtype, bool writable) {
@@ -100,8 +92,8 @@ void Pins::attach(PinnableStorage& storage, Shard& shard, c10::ScalarType dtype,
 
 Pins::Source Pins::find(Shard& shard, c10::ScalarType dtype) {
   Unit* unit = shard.gather.unit;
-  if (must_request()) {
-    return read_alone(shard);
+  if (gathers_.must_request()) {
+    return read_alone(shard, /*keeps=*/false);
   }
   if (gathers_.can_view(shard)) {
     count_view(unit);
@@ -112,11 +104,11 @@ Pins::Source Pins::find(Shard& shard, c10::ScalarType dtype) {
     return {unit->place_of(shard, unit->entry.buffer), unit->entry.dtypes[shard.gather.index],
             unit};
   }
-  return read_alone(shard);
+  return read_alone(shard, /*keeps=*/false);
 }
 
-Pins::Source Pins::read_alone(Shard& shard) {
-  const at::Tensor buffer = gathers_.read_alone(shard);
+Pins::Source Pins::read_alone(Shard& shard, bool keeps) {
+  const at::Tensor buffer = gathers_.read_alone(shard, keeps);
   return {span_of(buffer).data, shard.dtype, nullptr, buffer};
 }
 
@@ -139,8 +131,8 @@ at::Tensor Pins::copy_from(const Source& source, const Shard& shard, c10::Scalar
 
 at::Tensor Pins::copy_of(Shard& shard) {
   const GatheredBytes counted(shard.counters, shard.whole_bytes());
-  if (!gathers_.can_view(shard) || must_request()) {
-    return copy_from(read_alone(shard), shard, shard.dtype);
+  if (!gathers_.can_view(shard) || gathers_.must_request()) {
+    return copy_from(read_alone(shard, /*keeps=*/true), shard, shard.dtype);
   }
   ++shard.counters->gathers;
   ++shard.counters->planned_gathers;

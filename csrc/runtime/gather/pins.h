@@ -10,7 +10,7 @@ namespace lazyshard {
 // of their own. The context's lock guards it.
 class Pins {
  public:
-  Pins(Channel& channel, Gathers& gathers, Prefetcher& prefetcher, ReleaseVote& release_vote)
+  Pins(const Channel& channel, Gathers& gathers, Prefetcher& prefetcher, ReleaseVote& release_vote)
       : channel_(channel),
         gathers_(gathers),
         prefetcher_(prefetcher),
@@ -53,17 +53,16 @@ class Pins {
     at::Tensor own{};      // Defined if it is in a buffer of its own.
   };
 
-  bool must_request() const;
   void note_use(Shard& shard, c10::ScalarType dtype);
   Source find(Shard& shard, c10::ScalarType dtype);
-  Source read_alone(Shard& shard);
+  Source read_alone(Shard& shard, bool keeps);
   static Source in_view(const Shard& shard);
   static at::Tensor copy_from(const Source& source, const Shard& shard, c10::ScalarType dtype);
   void attach(PinnableStorage& storage, Shard& shard, c10::ScalarType dtype, bool writable);
   void refresh(PinnableStorage& storage, Shard& shard, c10::ScalarType dtype);
   void count_view(Unit* unit);
 
-  Channel& channel_;
+  const Channel& channel_;
   Gathers& gathers_;
   Prefetcher& prefetcher_;
   ReleaseVote& release_vote_;

@@ -13,21 +13,21 @@ constexpr size_t kMaxSkip = 8;
 void Plan::record(Unit& unit) {
   full_ = steps_.size() == kMaxSteps;
   if (!full_) {
-    steps_.push_back({&unit, -1});
+    steps_.push_back({&unit, false});
   }
 }
 
 void Plan::record_gather() {
   if (!full_) {
-    steps_.back().slot = 0;
+    steps_.back().gathers = true;
   }
 }
 
 uint64_t Plan::hash() const {
   uint64_t hash = 0;
-  for (const auto& [unit, slot] : steps_) {
-    hash = mix(mix(hash, unit->id), slot);
-    if (slot >= 0) {
+  for (const auto& [unit, gathers] : steps_) {
+    hash = mix(mix(hash, unit->id), gathers ? 1 : 0);
+    if (gathers) {
       for (size_t index = 0; index < unit->shards.size(); ++index) {
         hash = mix(hash, static_cast<uint64_t>(unit->wanted_dtype(index)));
       }
@@ -36,42 +36,8 @@ uint64_t Plan::hash() const {
   return hash;
 }
 
-void Plan::fix() {
-  number_slots();
-  std::vector<c10::ScalarType> dtypes;
-  for (const auto& [unit, slot] : steps_) {
-    if (slot >= 0) {
-      dtypes.clear();
-      for (size_t index = 0; index < unit->shards.size(); ++index) {
-        dtypes.push_back(unit->wanted_dtype(index));
-      }
-      unit->layout.send_as(dtypes);
-    }
-  }
-}
-
 void Plan::forget(const Unit& unit) {
   std::erase_if(steps_, [&](const Step& step) { return step.unit == &unit; });
-  number_slots();
-}
-
-void Plan::number_slots() {
-  std::map<const Transport*, int> counts;
-  for (auto& [unit, slot] : steps_) {
-    if (slot >= 0) {
-      slot = counts[unit->transport]++;
-    }
-  }
-}
-
-std::vector<const GatherLayout*> Plan::slots_of(const Transport& transport) const {
-  std::vector<const GatherLayout*> slots;
-  for (const auto& [unit, slot] : steps_) {
-    if (slot >= 0 && unit->transport == &transport) {
-      slots.push_back(&unit->layout);
-    }
-  }
-  return slots;
 }
 
 std::optional<size_t> Plan::find(const Unit& unit, size_t from) const {

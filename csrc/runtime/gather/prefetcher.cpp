@@ -19,9 +19,10 @@ bool Prefetcher::acquire(Shard& shard, c10::ScalarType dtype) {
   const bool prefetched = entry.unread;
   const std::optional<size_t> step = moved ? move_to(unit) : std::nullopt;
   entry.last_use = gathers_.tick();
+  offers_.resume();
 
-  // A planned gather may bring another dtype than this reader needs, and then a request follows.
-  int slot = step ? plan().steps()[*step].slot : -1;
+  // A prefetch may bring another dtype than this reader needs, and then a second gather follows.
+  const bool is_planned = step && plan().steps()[*step].gathers;
   while (!unit.holds(shard, dtype)) {
     if (!gathers_.fits_cache(shard, dtype)) {
       return false;  // While this thread waited, another came to read it in another dtype.
@@ -32,7 +33,7 @@ bool Prefetcher::acquire(Shard& shard, c10::ScalarType dtype) {
     }
     shard.gather.wanted_as = shard.gather.read_in_full ? shard.dtype : dtype;
     entry.generations[shard.gather.index] = -1;
-    gathers_.start(unit, std::exchange(slot, -1));
+    gathers_.start(unit, is_planned ? Occasion::kPlanned : Occasion::kUnplanned);
   }
 
   ++entry.pins;
@@ -40,7 +41,7 @@ bool Prefetcher::acquire(Shard& shard, c10::ScalarType dtype) {
     if (step) {
       prefetch_planned();
     } else if (moved && is_traced && unit.successor[phase()] != nullptr) {
-      try_prefetch(*unit.successor[phase()], -1, {});
+      try_prefetch(*unit.successor[phase()], Occasion::kUnplanned, {});
     }
     gathers_.await(unit);
   } catch (...) {
@@ -76,7 +77,8 @@ std::optional<size_t> Prefetcher::move_to(Unit& unit) {
 }
 
 // False if there is no room.
-bool Prefetcher::try_prefetch(Unit& unit, int slot, std::span<const Unit* const> needed_sooner) {
+bool Prefetcher::try_prefetch(Unit& unit, Occasion occasion,
+                              std::span<const Unit* const> needed_sooner) {
   const auto may_evict = [&](const Unit& other) {
     return !other.entry.arriving && std::ranges::find(needed_sooner, &other) == needed_sooner.end();
   };
@@ -87,7 +89,7 @@ bool Prefetcher::try_prefetch(Unit& unit, int slot, std::span<const Unit* const>
     return false;
   }
   unit.entry.last_use = gathers_.tick();
-  gathers_.start(unit, slot);
+  gathers_.start(unit, occasion);
   return true;
 }
 
@@ -95,8 +97,9 @@ void Prefetcher::prefetch_planned() {
   const auto ahead = plan().steps().subspan(cursor_);
   std::vector<const Unit*> needed_sooner;
   int depth = 0;
-  for (const auto& [unit, slot] : ahead.first(std::min(ahead.size(), kPrefetchSight))) {
-    if (slot >= 0 && (!try_prefetch(*unit, slot, needed_sooner) || ++depth == kPrefetchDepth)) {
+  for (const auto& [unit, gathers] : ahead.first(std::min(ahead.size(), kPrefetchSight))) {
+    if (gathers &&
+        (!try_prefetch(*unit, Occasion::kPlanned, needed_sooner) || ++depth == kPrefetchDepth)) {
       return;
     }
     needed_sooner.push_back(unit);
@@ -109,10 +112,7 @@ std::optional<uint64_t> Prefetcher::end_epoch() {
   return trace_.empty() ? std::nullopt : std::optional(trace_.hash());
 }
 
-void Prefetcher::keep_trace() {
-  plan() = std::move(trace_);
-  plan().fix();
-}
+void Prefetcher::keep_trace() { plan() = std::move(trace_); }
 
 void Prefetcher::forget(const Unit& unit) {
   for (Plan& plan : plans_) {
@@ -120,17 +120,9 @@ void Prefetcher::forget(const Unit& unit) {
   }
 }
 
-void Prefetcher::begin_epoch(int64_t number) {
+void Prefetcher::begin_epoch() {
   trace_ = {};
   cursor_ = 0;
-  for (const auto& [unit, slot] : plan().steps()) {
-    if (slot >= 0) {
-      unit->layout.refresh();
-    }
-  }
-  for (const auto& transport : transports_.all()) {
-    transport->begin_epoch(number, plan().slots_of(*transport));
-  }
   if (epoch_.phase == Phase::kBackward) {  // A forward may not come; a backward has begun.
     prefetch_planned();
   }

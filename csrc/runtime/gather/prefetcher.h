@@ -2,7 +2,6 @@
 
 #include "csrc/runtime/gather/gathers.h"
 #include "csrc/runtime/gather/plan.h"
-#include "csrc/transport/factory.h"
 
 namespace lazyshard {
 
@@ -10,8 +9,8 @@ namespace lazyshard {
 // the ops by the order of last time. The context's lock guards it.
 class Prefetcher {
  public:
-  Prefetcher(Gathers& gathers, const TransportFactory& transports, const Epoch& epoch)
-      : gathers_(gathers), transports_(transports), epoch_(epoch) {}
+  Prefetcher(Gathers& gathers, Offers& offers, const Epoch& epoch)
+      : gathers_(gathers), offers_(offers), epoch_(epoch) {}
 
   // Returns with the unit of `shard` pinned in its cache, and holding `shard` for a reader that
   // wants `dtype`. False if the cache cannot do that.
@@ -22,17 +21,17 @@ class Prefetcher {
   std::optional<uint64_t> end_epoch();
   void keep_trace();
   void forget(const Unit& unit);
-  void begin_epoch(int64_t number);
+  void begin_epoch();
 
  private:
   std::optional<size_t> move_to(Unit& unit);
   void prefetch_planned();
-  bool try_prefetch(Unit& unit, int slot, std::span<const Unit* const> needed_sooner);
+  bool try_prefetch(Unit& unit, Occasion occasion, std::span<const Unit* const> needed_sooner);
   size_t phase() const { return static_cast<size_t>(epoch_.phase); }
   Plan& plan() { return epoch_.follows_backward ? plans_.back() : plans_[phase()]; }
 
   Gathers& gathers_;
-  const TransportFactory& transports_;
+  Offers& offers_;
   const Epoch& epoch_;
   // By phase; a scope's stays empty. A forward that follows a backward finds its first units still
   // in the cache, so it has a plan of its own.

@@ -16,9 +16,10 @@ struct CacheEntry {
   std::vector<int64_t> generations;  // Of the members, in the buffer or on their way there.
   std::vector<c10::ScalarType> dtypes;
   std::shared_ptr<Transfer> arriving;
-  bool is_planned = false;  // That is a planned gather, and no request.
-  std::mutex polling;       // Several threads may wait for it, and one at a time drives it.
-  bool unread = false;      // It was gathered and no op has read it yet.
+  std::vector<ReadTarget> targets;  // What that brings,
+  bool is_request = false;          // and whether the owners have been asked for it.
+  std::mutex polling;               // Several threads may wait for it, and one at a time drives it.
+  bool unread = false;              // It was gathered and no op has read it yet.
   int pins = 0;
   int64_t last_use = 0;
 };

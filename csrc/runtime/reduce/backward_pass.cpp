@@ -85,7 +85,7 @@ void BackwardPass::prepare(Leaf& leaf) {
   Gradient& gradient = leaf.gradient;
   if (gradient.transport == nullptr) {
     const auto held = runtime_.lock_to_write();
-    gradient.transport = &runtime_.transports.for_reductions(leaf.shard->device);
+    gradient.transport = &runtime_.transports.for_device(leaf.shard->device);
   }
   if (leaf.kept.defined()) {
     begin_accumulating(runtime_, leaf);
@@ -179,7 +179,7 @@ void BackwardPass::finish(bool completed) {
   runtime_.watchdog.or_fail(kBackward, [&] {
     reduce_late(late);
     end_accumulating(runtime_, all_);
-    publish_all(*context_, all_, votes.all_want_norms);
+    publish_all(*context_, all_, votes.any_wants_norms);
     average_replicas(runtime_);
   });
 }

@@ -161,7 +161,7 @@ std::vector<Leaf> vote_on_leaves(Runtime& runtime, const Backward& backward) {
 }
 
 std::vector<bool> GradVotes::cast(Leaves leaves, bool wants_norms, bool failed) {
-  std::vector<bool> flags{!wants_norms, failed};
+  std::vector<bool> flags{wants_norms, failed};
   for (const Leaf* leaf : leaves) {
     flags.insert(flags.end(),
                  {leaf->arrived, leaf->late.defined() || leaf->written, leaf->disturbed});
@@ -170,7 +170,7 @@ std::vector<bool> GradVotes::cast(Leaves leaves, bool wants_norms, bool failed) 
 }
 
 GradVotes::GradVotes(const std::vector<bool>& flags)
-    : all_want_norms(!flags[0]), any_failed(flags[1]) {
+    : any_wants_norms(flags[0]), any_failed(flags[1]) {
   for (size_t next = 2; next < flags.size(); next += 3) {
     leaves.push_back({flags[next], flags[next + 1], flags[next + 2]});
   }

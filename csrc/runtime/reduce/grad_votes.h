@@ -23,7 +23,7 @@ struct GradVotes {
   explicit GradVotes(const std::vector<bool>& flags);
 
   std::vector<OfLeaf> leaves;
-  bool all_want_norms;
+  bool any_wants_norms;
   bool any_failed;
 };
 

@@ -1,8 +1,8 @@
 #include "csrc/runtime/reduce/publishing.h"
 
+#include "csrc/runtime/norms.h"
 #include "csrc/runtime/runtime.h"
 #include "csrc/runtime/tensors.h"
-#include "csrc/store/norms.h"
 #include "csrc/tensor/geometry.h"
 
 namespace lazyshard {
@@ -87,11 +87,11 @@ void publish_all(ShardingContext& context, Leaves leaves, bool with_norms) {
       leaf->shard->grad.unsynced = false;
     }
   }
-  // Once every rank has asked for gradient norms, as clipping does, one collective here answers
-  // them in advance, in place of a request from each rank to each.
+  // Once a rank has asked for gradient norms, as clipping does, one collective here answers them
+  // in advance.
   if (with_norms && !shards.empty()) {
     const auto held = runtime.lock_to_write();
-    const std::vector<double> norms = all_reduce_norms(runtime.channel, shards, 2);
+    const std::vector<Statistic> norms = reduce_norms(runtime, shards, 2);
     for (size_t index = 0; index < shards.size(); ++index) {
       runtime.store.set_norm(*shards[index], norms[index]);
     }

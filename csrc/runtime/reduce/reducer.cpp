@@ -1,24 +1,17 @@
 #include "csrc/runtime/reduce/reducer.h"
 
+#include "csrc/runtime/reduce/bucket_plan.h"
 #include "csrc/runtime/runtime.h"
+#include "csrc/transport/bucket_sizes.h"
 #include "csrc/util/profiler_scope.h"
 
 namespace lazyshard {
 namespace {
 
-// Buckets in flight hold their dense gradients, so a bucket is a small share of the model.
-// For a small model that would be mostly latency, so there it is a larger share.
-int64_t range_bytes(int64_t total) {
-  constexpr int64_t kWorthwhile = int64_t{512} << 10U;
-  constexpr int64_t kSmallest = int64_t{64} << 10U;
-  return std::max(total / 48, std::clamp(total / 16, kSmallest, kWorthwhile));
-}
-
 constexpr int kPatienceTicks = 200;
 
 at::Tensor zeros_for(const Gradient& gradient, int64_t count) {
   const Shard& shard = *gradient.parameter;
-  const OnSideStream as_the_averager(Side::kUnpack, shard.device, nullptr);
   return allocate_elements(count, gradient.dtype, shard.device, shard.offloaded).zero_();
 }
 
@@ -34,48 +27,52 @@ Reducer::Reducer(Runtime& runtime, std::span<Gradient* const> gradients)
   for (const Gradient* gradient : gradients) {
     total += gradient->parameter->chunk_bytes();
   }
-  int64_t room = 0;  // For one rank's ranges.
+  std::vector<BucketItem> items;
   const Gradient* previous = nullptr;
-  for (Gradient* gradient : gradients) {
+  for (const Gradient* gradient : gradients) {
     const Shard& shard = *gradient->parameter;
-    const int64_t limit = std::min(range_bytes(total),
-                                   gradient->transport->traits.max_bucket_bytes / channel_.size()) /
-                          kPackAlignment * kPackAlignment;
     const bool alike = previous != nullptr && previous->transport == gradient->transport &&
                        previous->sent_as() == gradient->sent_as() &&
                        previous->parameter->offloaded == shard.offloaded && !previous->then;
-    const int64_t itemsize = size_of(gradient->sent_as());
-    // A bucket that waits for the next large gradient would hold up this one's tail.
-    if (!alike || shard.layout.chunk() * itemsize > room) {
-      room = 0;
-    }
-    for (int64_t begin = 0; begin < shard.layout.chunk();) {
-      if (room == 0) {
-        buckets_.emplace_back();
-        room = limit;
-      }
-      const int64_t length = std::min(shard.layout.chunk() - begin, room / itemsize);
-      buckets_.back().push_back({gradient, begin, length});
-      room -= round_up(length * itemsize, kPackAlignment);
-      begin += length;
-    }
+    const int64_t most = gradient->transport->max_bucket_bytes() / channel_.size();
+    items.push_back({shard.layout.chunk(), size_of(gradient->sent_as()),
+                     std::min(range_bytes(total), most), alike});
     previous = gradient;
+  }
+  for (const std::vector<BucketRange>& ranges : plan_buckets(items)) {
+    std::vector<Range>& bucket = buckets_.emplace_back();
+    for (const auto& [item, begin, length] : ranges) {
+      bucket.push_back({gradients[item], begin, length});
+    }
   }
 }
 
+// A rank that waits for a gather learns from the count that this one has left it behind.
+void Reducer::note_ready() {
+  ++ready_;
+  arrived_ = 0;
+  runtime_.mesh.offers().count_collective();
+}
+
 void Reducer::start_ready() {
-  while (next_ < buckets_.size()) {
-    const std::vector<Range>& bucket = buckets_[next_];
+  while (ready_ < buckets_.size()) {
+    const std::vector<Range>& bucket = buckets_[ready_];
     while (arrived_ < bucket.size() && !bucket[arrived_].gradient->awaited) {
       ++arrived_;
     }
-    if (arrived_ < bucket.size() || !start_next(Patience::kLimited)) {
-      return;
+    if (arrived_ < bucket.size()) {
+      break;
     }
+    note_ready();
+  }
+  while (next_ < ready_ && start_next(Patience::kLimited)) {
   }
 }
 
 void Reducer::finish() {
+  while (ready_ <= buckets_.size()) {  // The end counts as one more.
+    note_ready();
+  }
   while (next_ < buckets_.size()) {
     start_next(Patience::kUnlimited);
   }
@@ -87,6 +84,7 @@ bool Reducer::wait_for(const PendingBucket& pending, Patience patience) {
   const ProfilerScope waiting("wait for gradients of", label_of(first),
                               &first.counters->reduction_wait_ns);
   if (patience == Patience::kUnlimited) {
+    pending.transfer->insist();
     channel_.await(*pending.transfer, "for the other ranks' gradients");
     return true;
   }
@@ -129,7 +127,6 @@ bool Reducer::start_next(Patience patience) {
   const std::vector<Range>& bucket = buckets_[next_];
   reducing_.push_back({runtime_.watchdog.naming_losses([&] { return reduce(bucket); }), &bucket});
   ++next_;
-  arrived_ = 0;
   for (const auto& [gradient, begin, length] : bucket) {
     gradient->started = true;
     if (begin + length == gradient->parameter->layout.chunk()) {
@@ -180,7 +177,7 @@ TransferPtr Reducer::average_among_replicas(const std::vector<Range>& bucket) {
     const std::lock_guard held(runtime_.lock);
     averager = &runtime_.transports.averager(ranges.front().device());
   }
-  return averager->average(std::move(ranges), dtype);
+  return averager->average(ranges, dtype);
 }
 
 }  // namespace lazyshard

@@ -30,8 +30,8 @@ struct Gradient {
   }
 };
 
-// Reduces gradients in a fixed order, a bucket at a time, as they arrive. A large gradient spans
-// several buckets, which bounds the scratch memory. Every rank must list the same gradients.
+// Reduces gradients in a fixed order, a bucket at a time, as they arrive. Every rank must list the
+// same gradients.
 class Reducer {
  public:
   Reducer(Runtime& runtime, std::span<Gradient* const> gradients);
@@ -59,6 +59,7 @@ class Reducer {
   };
   enum class Patience { kLimited, kUnlimited };
 
+  void note_ready();
   bool wait(size_t reducing, size_t averaging, Patience patience);
   bool wait_for(const PendingBucket& pending, Patience patience);
   bool start_next(Patience patience);
@@ -68,9 +69,10 @@ class Reducer {
   Runtime& runtime_;
   Channel& channel_;
   std::vector<std::vector<Range>> buckets_;
-  size_t next_ = 0;
-  size_t arrived_ = 0;                  // How many ranges of the next bucket are known to be ready.
-  std::deque<PendingBucket> reducing_;  // Along this rank's row,
+  size_t next_ = 0;                      // How many have been started,
+  size_t ready_ = 0;                     // how many have all their gradients,
+  size_t arrived_ = 0;                   // and how many ranges of the one after those have.
+  std::deque<PendingBucket> reducing_;   // Along this rank's row,
   std::deque<PendingBucket> averaging_;  // then down its column.
   std::unordered_map<c10::Device, ReplicaAverager*> averagers_;
   std::function<void()> due_;

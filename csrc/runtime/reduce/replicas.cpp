@@ -4,12 +4,20 @@
 #include <ATen/ops/zeros.h>
 
 #include "csrc/device/no_dispatch_guard.h"
+#include "csrc/runtime/reduce/bucket_plan.h"
 #include "csrc/runtime/runtime.h"
 
 namespace lazyshard {
 namespace {
 
-enum ReplicaFlag { kReplicaAlive, kReplicaMissing, kDenseGrad, kSparseGrad, kReplicaFlags };
+enum ReplicaFlag {
+  kReplicaAlive,
+  kReplicaMissing,
+  kDenseGrad,
+  kSparseGrad,
+  kOffDevice,
+  kReplicaFlags
+};
 
 // A host tensor that the all-reduce may overwrite.
 at::Tensor contribution(const at::Tensor& parameter, bool sparse) {
@@ -24,6 +32,38 @@ at::Tensor contribution(const at::Tensor& parameter, bool sparse) {
              ? grad.cpu().clone()
              : at::_sparse_coo_tensor_with_dims(1, parameter.dim() - 1, parameter.sizes(),
                                                 options.layout(at::kSparse));
+}
+
+// By the device's own transport: a reduce-scatter, the columns' average, and an all-gather.
+at::Tensor mean_on_device(Runtime& runtime, const at::Tensor& parameter) {
+  const c10::Device device = parameter.device();
+  const c10::ScalarType dtype = parameter.grad_dtype().value_or(parameter.scalar_type());
+  const at::Tensor& grad = parameter.grad();
+  Channel& row = runtime.channel;
+  const auto await = [&](const TransferPtr& transfer) {
+    transfer->insist();
+    row.await(*transfer, "for the other ranks' gradients");
+  };
+  Transport& transport = runtime.transports.for_device(device);
+  const ChunkLayout layout(parameter.numel(), row.size());
+  const at::Tensor dense = grad.defined() ? grad.contiguous().view(-1) : at::Tensor();
+  const at::Tensor mine = allocate_elements(layout.length(row.rank()), dtype, device, false);
+  const std::array item{
+      BucketItem{layout.chunk(), size_of(dtype), transport.max_bucket_bytes() / row.size(), false}};
+  for (const std::vector<BucketRange>& bucket : plan_buckets(item)) {
+    await(transport.reduce_scatter(
+        {{dense, mine, dtype, layout, bucket[0].begin, bucket[0].length, false}}));
+  }
+  if (runtime.mesh.is_replicated()) {
+    await(runtime.transports.averager(device).average({mine}, dtype));
+  }
+  const at::Tensor whole = allocate_bytes(layout.padded_numel() * size_of(dtype), device);
+  await(transport.all_gather({{layout, mine, 0, dtype}}, whole));
+  return whole.view(dtype).narrow(0, 0, layout.numel()).view(parameter.sizes());
+}
+
+at::Tensor mean_on_host(Mesh& mesh, const at::Tensor& parameter, bool sparse) {
+  return mesh.sum(contribution(parameter, sparse)).div(mesh.size()).to(parameter.device());
 }
 
 }  // namespace
@@ -42,7 +82,8 @@ void average_replicas(Runtime& runtime) {
                 " is a tensor subclass, which cannot be averaged. Use torch.autograd.grad.");
     flags.insert(flags.end(),
                  {tensor.defined(), !tensor.defined(), grad.defined() && !grad.is_sparse(),
-                  grad.defined() && grad.is_sparse()});
+                  grad.defined() && grad.is_sparse(),
+                  !tensor.defined() || tensor.is_cpu() || tensor.device() != runtime.accelerator});
   }
   if (replicas.empty() || runtime.mesh.size() == 1) {
     return;
@@ -57,8 +98,9 @@ void average_replicas(Runtime& runtime) {
     }
     if (!any(kReplicaMissing) && (any(kDenseGrad) || any(kSparseGrad))) {
       const at::Tensor& parameter = replicas[index];
-      const at::Tensor sum = runtime.mesh.sum(contribution(parameter, !any(kDenseGrad)));
-      const at::Tensor mean = sum.div(runtime.mesh.size()).to(parameter.device());
+      const at::Tensor mean = any(kSparseGrad) || any(kOffDevice) || parameter.numel() == 0
+                                  ? mean_on_host(runtime.mesh, parameter, !any(kDenseGrad))
+                                  : mean_on_device(runtime, parameter);
       if (parameter.grad().defined() && parameter.grad().layout() == mean.layout()) {
         parameter.grad().copy_(mean);
       } else {

@@ -1,9 +1,12 @@
 #include "csrc/runtime/setup/model_builder.h"
 
+#include <numeric>
+
 #include "csrc/runtime/runtime.h"
 #include "csrc/runtime/setup/partition.h"
 #include "csrc/runtime/tensors.h"
 #include "csrc/tensor/geometry.h"
+#include "csrc/transport/bucket_sizes.h"
 #include "csrc/transport/scatter.h"
 
 namespace lazyshard {
@@ -22,7 +25,8 @@ class ModelBuilder {
 
   std::string build() {
     find_members();
-    auto [transport, homes, fallback] = choose_transport();
+    const Homes::Request request = request_for_homes();
+    auto [transport, homes, fallback] = runtime_.transports.choose(spec_.transport, request);
     std::vector<Weight> weights;
     for (Member& member : members_) {
       const NamedTensor& named = *member.named;
@@ -30,8 +34,10 @@ class ModelBuilder {
       weights.push_back({named.name.substr(1, named.name.size() - 2),
                          gathered_size(member.layout, member.gather_dtype, device_)});
     }
+    const std::vector<size_t> ends = partition(weights, spec_.max_gathered_bytes);
+    runtime_.transports.prepare(*transport, request, demand_of(ends));
     size_t begin = 0;
-    for (const size_t end : partition(weights, spec_.max_gathered_bytes)) {
+    for (const size_t end : ends) {
       Unit& unit = *model_.units.emplace_back(std::make_unique<Unit>());
       unit.id = runtime_.unit_count++;
       unit.name = name_of_unit(std::span(weights).subspan(begin, end - begin));
@@ -84,17 +90,46 @@ class ModelBuilder {
     }
   }
 
-  TransportFactory::Choice choose_transport() {
+  Homes::Request request_for_homes() const {
     int64_t bytes = 0;
     for (const Member& member : members_) {
       bytes += gathered_size(member.layout, member.named->tensor.scalar_type(), device_);
     }
-    auto choice =
-        runtime_.transports.choose(spec_.transport, {context_.rank(), device_, offloads_, bytes});
-    if (runtime_.mesh.is_replicated()) {
-      runtime_.transports.averager(offloads_ ? at::kCPU : device_);
+    return {context_.rank(), device_, offloads_, bytes};
+  }
+
+  c10::ScalarType reduce_dtype_of(const NamedTensor& named) const {
+    const c10::ScalarType own = named.tensor.scalar_type();
+    return named.tensor.is_floating_point()
+               ? spec_.reduce_dtype.value_or(named.param_dtype.value_or(own))
+               : own;
+  }
+
+  // `ends` are those of the units. The typical one is the median by bytes, and so not an embedding.
+  Transport::Demand demand_of(const std::vector<size_t>& ends) const {
+    Transport::Demand demand{.reduce_dtype = at::kFloat};
+    std::vector<int64_t> gradients;
+    int64_t own_bytes = 0;
+    auto member = members_.begin();
+    for (const size_t end : ends) {
+      int64_t gathered = 0;
+      int64_t& reduced = gradients.emplace_back();
+      for (; member != members_.begin() + static_cast<ptrdiff_t>(end); ++member) {
+        const c10::ScalarType dtype = reduce_dtype_of(*member->named);
+        gathered += gathered_size(member->layout, member->gather_dtype, device_);
+        reduced += gathered_size(member->layout, dtype, device_);
+        own_bytes += member->layout.chunk() * member->named->tensor.element_size();
+        demand.reduce_dtype =
+            dtype == at::kHalf || dtype == at::kBFloat16 ? dtype : demand.reduce_dtype;
+      }
+      demand.unit_bytes = std::max(demand.unit_bytes, gathered);
     }
-    return choice;
+    std::ranges::sort(gradients);
+    std::vector<int64_t> sums(gradients.size());
+    std::partial_sum(gradients.begin(), gradients.end(), sums.begin());
+    demand.block_bytes = gradients[std::ranges::lower_bound(sums, sums.back() / 2) - sums.begin()];
+    demand.bucket_bytes = range_bytes(own_bytes) * context_.size();
+    return demand;
   }
 
   // Moves each member into its home. One that is not sharded yet starts from the first rank's
@@ -102,27 +137,33 @@ class ModelBuilder {
   void fill(Unit& unit, std::span<const Member> members, Homes& homes) {
     std::vector<Homes::Member> shapes;
     std::vector<at::Tensor> whole;  // Undefined where it is sharded already.
-    std::vector<Scattered> with_values;
     for (const Member& member : members) {
       const at::Tensor& tensor = member.named->tensor;
-      shapes.push_back({&member.layout, tensor.scalar_type()});
+      shapes.push_back({&member.layout, tensor.scalar_type(), member.gather_dtype});
       whole.push_back(ShardedStorage::of(tensor) == nullptr ? as_dense(tensor) : at::Tensor());
-      if (whole.back().defined() && member.has_values) {
-        with_values.push_back({whole.back(), member.layout});
+    }
+    const Homes::OfUnit taken = homes.take(shapes);
+    const std::vector<Home>& places = taken.homes;
+    unit.layout.view = taken.view;
+    const auto home_of = [&](size_t index) {
+      return places[index].chunk.narrow(0, 0, members[index].layout.length(context_.rank()));
+    };
+    std::vector<Scattered> with_values;
+    std::vector<at::Tensor> their_homes;
+    for (size_t index = 0; index < members.size(); ++index) {
+      if (whole[index].defined() && members[index].has_values) {
+        with_values.push_back({whole[index], members[index].layout});
+        their_homes.push_back(home_of(index));
       }
     }
-    const auto [chunks, view] = homes.take(shapes);
-    unit.layout.view = view;
-    const std::vector<at::Tensor> parts = scatter_from_first(runtime_.mesh, with_values);
+    fill_from_first(runtime_.mesh, runtime_.transports, *unit.transport, with_values, their_homes);
 
-    auto part = parts.begin();
     for (size_t index = 0; index < members.size(); ++index) {
       const auto& [named, layout, has_values, gather_dtype] = members[index];
       const at::Tensor& tensor = named->tensor;
-      const at::Tensor home = chunks[index].narrow(0, 0, layout.length(context_.rank()));
+      const at::Tensor home = home_of(index);
       if (const at::Tensor& dense = whole[index]; dense.defined()) {
-        auto shard = std::make_shared<Shard>(
-            named->name, layout, has_values ? home.copy_(*part++) : home, device_, model_.counters);
+        auto shard = std::make_shared<Shard>(named->name, layout, home, device_, model_.counters);
         shard->init.uninitialized = shard->init.starting = !has_values && layout.numel() > 0;
         rebind(tensor,
                context_.create(std::move(shard), dense.sizes(), dense.strides(), "shard()"));
@@ -133,12 +174,8 @@ class ModelBuilder {
       shard.gather.unit = &unit;
       shard.gather.index = index;
       shard.gather.param_dtype = named->param_dtype;
-      shard.grad.reduce_dtype =
-          tensor.is_floating_point()
-              ? spec_.reduce_dtype.value_or(named->param_dtype.value_or(shard.dtype))
-              : shard.dtype;
-      unit.layout.members.push_back(
-          {&shard, unit.layout.bytes, gather_dtype, chunks[index], chunks[index]});
+      shard.grad.reduce_dtype = reduce_dtype_of(*named);
+      unit.layout.members.push_back({&shard, unit.layout.bytes, gather_dtype, places[index]});
       unit.layout.bytes += gathered_size(layout, gather_dtype, device_);
     }
   }

@@ -144,7 +144,7 @@ std::string find_problem(const ShardingContext& context, const ModelSpec& spec) 
       return name + " is already sharded over another group. Call lazyshard.unshard first";
     }
     if (const std::string fault =
-            TransportFactory::check_device(spec.transport, spec.target_device());
+            TransportFactory::check_device(spec.transport, spec.target_device(), spec.offload);
         !fault.empty()) {
       return c10::str(name, " is on ", spec.target_device(), ", but ", fault);
     }

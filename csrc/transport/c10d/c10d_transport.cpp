@@ -1,188 +1,97 @@
 #include "csrc/transport/c10d/c10d_transport.h"
 
 #include "csrc/compat/c10d.h"
-#include "csrc/control/exchange.h"
-#include "csrc/control/work_transfer.h"
-#include "csrc/transport/c10d/bucket_packing.h"
+#include "csrc/transport/bucket_packing.h"
+#include "csrc/transport/bucket_sizes.h"
+#include "csrc/transport/c10d/slab_gather.h"
 
 namespace lazyshard {
-namespace {
 
-// gloo's coalesced all-gather reads its operands from the host, wherever they are, and its
-// reduce-scatter cannot be polled. That one is an all-reduce underneath.
-bool is_gloo(const CommunicatorPtr& communicator) {
-  return communicator && communicator->is_gloo();
-}
-
-// Joining takes the slot from this rank, which may be merely late.
-constexpr int kTicksBeforeCostlyNudge = 100;
-
-}  // namespace
-
-C10dTransport::C10dTransport(Channel& channel, Transport& reads, int id, c10::Device device,
-                             CommunicatorPtr gathers, CommunicatorPtr reductions)
-    : SlotTransport({"c10d", int64_t{256} << 20U, false}, {1, kTicksBeforeCostlyNudge}, channel,
-                    id),
-      reads_(reads),
+C10dTransport::C10dTransport(Offers& offers, c10::Device device, CommunicatorPtr communicator)
+    : Transport({"c10d", false}),
+      offers_(offers),
       device_(device),
-      gathers_(std::move(gathers)),
-      reductions_(std::move(reductions)),
-      rank_(gathers_ ? gathers_->rank() : 0),
-      ranks_(gathers_ ? gathers_->size() : 1),
-      chunks_(device),
-      buckets_(device) {}
+      communicator_(std::move(communicator)),
+      rank_(communicator_ ? communicator_->rank() : 0),
+      ranks_(communicator_ ? communicator_->size() : 1),
+      buffers_(new Buffers{{Side::kRow, device}, {{{Side::kRow, device}, {Side::kRow, device}}}}),
+      max_bucket_bytes_(collective_bucket_bytes(0, ranks_)) {}
 
-// A communicator's collectives must come in the same order on every rank.
-TransferPtr C10dTransport::claim(int slot, const at::Tensor& out) {
-  join_before(slot);
-  TransferPtr transfer = all_gather(*plan_[slot], out);
-  ++joined_;
-  return transfer;
+void C10dTransport::prepare(const Demand& demand) {
+  max_bucket_bytes_ =
+      std::max(max_bucket_bytes_, collective_bucket_bytes(demand.block_bytes, ranks_));
 }
 
-TransferPtr C10dTransport::discard(int slot) {
-  const GatherLayout& unit = *plan_[slot];
-  // The training stream may be behind a collective that waits for the very peer that asks for this.
-  const OnSideStream on_side(Side::kService, device_, ready_);
-  // A broadcast sends from the buffer, so the next gather must not write to it meanwhile.
-  const bool broadcasts = std::ranges::any_of(unit.members, [](const GatherLayout::Member& member) {
-    return !member.shard->layout.is_in_rank_order();
-  });
-  taken_[slot] = true;
-  return all_gather(unit, broadcasts ? allocate_bytes(unit.bytes, device_) : waste_for(unit));
+void C10dTransport::trim() {
+  buffers_->slab.release();
+  std::ranges::for_each(buffers_->buckets, &Scratch::release);
 }
 
-// Ends the collectives that are reading the homes.
-void C10dTransport::pause(int furthest) {
-  std::unique_lock lock(mutex_);
-  join_before(furthest);
-  const std::vector<TransferPtr> transfers = std::exchange(joins_, {});
-  lock.unlock();
-  await_all(transfers);
+TransferPtr C10dTransport::require(Offers::Launch launch) {
+  return communicator_ ? offers_.require(Among::kRow, device_, std::move(launch)) : launch();
 }
 
-// Orders later ones after the pause's writes.
-void C10dTransport::resume() {
-  const std::lock_guard lock(mutex_);
-  on_new_plan();
+Offers::Launch C10dTransport::prepare_gather(const std::vector<GatherPart>& parts,
+                                             const at::Tensor& out) {
+  return [gather = SlabGather(parts, out, communicator_, buffers_->slab), device = device_,
+          origin = current_stream(device_), ready = mark_stream(device_)] {
+    const OnSideStream on_side(Side::kRow, device, ready);
+    gather.run();
+    auto transfer = std::make_unique<DeviceTransfer>(origin, mark_stream(device));
+    if (gather.reads_host_memory()) {
+      transfer->end_on_host();
+    }
+    return transfer;
+  };
 }
 
-TransferPtr C10dTransport::all_gather(const GatherLayout& unit, const at::Tensor& buffer) {
-  const OnSideStream on_side(Side::kGather, device_, mark_stream(device_));
-  auto transfer = std::make_unique<WorkTransfer>(device_);
-  transfer->keep(buffer);
-  at::Tensor staging;
-  if (gathers_ && unit.is_offloaded()) {
-    staging = transfer->keep(chunks_.take(unit.sent_bytes()));
-  }
-  std::vector<at::Tensor> wholes;
-  std::vector<at::Tensor> chunks;
-  for (const GatherLayout::Member& member : unit.members) {
-    const ChunkLayout& layout = member.shard->layout;
-    at::Tensor chunk = transfer->keep(member.sent).view(at::kByte);
-    const auto place_of = [&](int rank) {
-      const Span place = member.chunk_in(buffer, rank);
-      return buffer.narrow(0, place.data - span_of(buffer).data, place.size);
-    };
-    if (layout.numel() == 0) {
-      continue;
-    }
-    if (gathers_ && layout.is_in_rank_order()) {
-      if (staging.defined()) {
-        const int64_t size = chunk.numel();
-        chunk = staging.narrow(0, 0, size).copy_(chunk, /*non_blocking=*/true);
-        staging = staging.slice(0, round_up(size, kPackAlignment));
-      }
-      wholes.push_back(buffer.narrow(0, member.whole_offset, chunk.numel() * ranks_));
-      chunks.push_back(std::move(chunk));
-      continue;
-    }
-    // An all-gather knows no other order, so each owner broadcasts its chunk.
-    place_of(rank_).copy_(chunk, /*non_blocking=*/true);
-    for (int owner = 0; gathers_ && owner < ranks_; ++owner) {
-      if (layout.length(owner) > 0) {
-        std::vector<at::Tensor> place{place_of(owner)};
-        transfer->launch(gathers_, [&](c10d::Backend& backend) {
-          return backend.broadcast(place, {.rootRank = owner});
-        });
-      }
-    }
-  }
-  if (is_gloo(gathers_)) {
-    for (size_t index = 0; index < chunks.size(); ++index) {
-      transfer->launch(gathers_, [&](c10d::Backend& backend) {
-        return compat::all_gather_single(backend, wholes[index], chunks[index]);
-      });
-    }
-  } else if (!chunks.empty()) {
-    transfer->launch(gathers_, [&](c10d::Backend& backend) {
-      return compat::all_gather_single_coalesced(backend, wholes, chunks);
-    });
-  }
-  transfer->then([copied = mark_stream(device_)] { return copied; });
+TransferPtr C10dTransport::offer_gather(uint64_t subject, const std::vector<GatherPart>& parts,
+                                        const at::Tensor& out) {
+  Offers::Launch launch = prepare_gather(parts, out);
+  return communicator_ ? offers_.propose(subject, kPatienceOnDevice, device_, std::move(launch))
+                       : launch();
+}
+
+TransferPtr C10dTransport::all_gather(const std::vector<GatherPart>& parts, const at::Tensor& out) {
+  TransferPtr transfer = require(prepare_gather(parts, out));
+  transfer->insist();
   return transfer;
 }
 
 TransferPtr C10dTransport::reduce_scatter(std::vector<GradSlice> slices) {
-  channel_.watchdog().check();
-  const OnSideStream on_side(Side::kPack, device_, mark_stream(device_));
-  auto transfer = std::make_unique<WorkTransfer>(device_);
   const c10::ScalarType dtype = slices.front().sent_as;
-  int64_t width = 0;
-  for (const GradSlice& slice : slices) {
-    width += slice.length;
-  }
-  width = round_up(width, kPackAlignment);  // So that each row starts aligned.
-  const int64_t row_bytes = width * size_of(dtype);
-  const bool in_place = !reductions_ || is_gloo(reductions_);
+  const int64_t width = bucket_width(slices);
+  // gloo's reduce-scatter cannot be polled, and is an all-reduce underneath.
+  const bool in_place = !communicator_ || communicator_->is_gloo();
   const int64_t rows = in_place ? ranks_ : ranks_ + 1;
-  const at::Tensor memory = transfer->keep(buckets_.take(rows * row_bytes))
-                                .narrow(0, 0, rows * row_bytes)
-                                .view(dtype)
-                                .view({rows, width});
+  Scratch& scratch = buffers_->buckets[reductions_ % kReductionsInFlight];
+  const at::Tensor memory =
+      scratch.take(rows * width * size_of(dtype)).view(dtype).view({rows, width});
   const at::Tensor bucket = memory.narrow(0, 0, ranks_);
   const at::Tensor sums = memory[in_place ? rank_ : ranks_];
 
   // Not ReduceOp::AVG: NCCL rounds 1/N to the dtype, which makes a bfloat16 mean of three ranks
   // 0.2% too large. Scaling first also keeps a float16 sum from overflowing.
+  wait_for(scratch.free);
   pack(slices, bucket, 1.0 / ranks_);
-  for (GradSlice& slice : slices) {
-    record_current_stream(std::exchange(slice.dense, {}));
-  }
-  if (reductions_) {
-    const c10::ScalarType real = c10::toRealValueType(dtype);
-    std::vector<at::Tensor> input{bucket.view(-1).view(real)};
-    at::Tensor output = sums.view(real);
-    transfer->launch(reductions_, [&](c10d::Backend& backend) {
-      return in_place ? backend.allreduce(input)
-                      : compat::reduce_scatter_single(backend, output, input[0]);
-    });
-  }
-
-  const auto is_staged = [&](const GradSlice& slice) {
-    return slice.out.defined() && slice.out.device() != device_ &&
-           (slice.accumulate || slice.out.scalar_type() != dtype);
-  };
-  at::Tensor landing;
-  if (std::ranges::any_of(slices, is_staged)) {
-    landing = transfer->keep(landings_.take(row_bytes)).narrow(0, 0, row_bytes).view(dtype);
-  }
-  transfer->then([this, slices, sums, landing, packed = mark_stream(device_)] {
-    const OnSideStream on_side(Side::kUnpack, device_, packed);
-    if (landing.defined()) {
-      landing.copy_(sums, /*non_blocking=*/true);
-    } else {
-      unpack(slices, sums, rank_);
+  ++reductions_;
+  return require([slices = std::move(slices), bucket, sums, in_place, &scratch, buffers = buffers_,
+                  communicator = communicator_, rank = rank_, origin = current_stream(device_),
+                  packed = mark_stream(device_)] {
+    const OnSideStream on_side(Side::kRow, bucket.device(), packed);
+    if (communicator) {
+      const c10::ScalarType real = c10::toRealValueType(bucket.scalar_type());
+      std::vector<at::Tensor> input{bucket.view(-1).view(real)};
+      at::Tensor output = sums.view(real);
+      communicator->run([&](c10d::Backend& backend) {
+        return in_place ? backend.allreduce(input)
+                        : compat::reduce_scatter_single(backend, output, input[0]);
+      });
     }
-    return mark_stream(device_);
+    TransferPtr transfer = unpack(slices, sums, rank, origin, buffers->landings);
+    scratch.free = transfer->end();
+    return transfer;
   });
-  if (landing.defined()) {
-    transfer->then([this, slices, landing] {
-      unpack(slices, landing, rank_);
-      return StreamPoint();
-    });
-  }
-  return transfer;
 }
 
 }  // namespace lazyshard

@@ -1,47 +1,48 @@
 #pragma once
 
 #include "csrc/control/communicator.h"
-#include "csrc/transport/slot_transport.h"
+#include "csrc/control/offers.h"
+#include "csrc/transport/transport.h"
 
 namespace lazyshard {
 
-// The collectives of a device's own c10d backend, such as NCCL. Gathers and reductions interleave
-// differently on ranks whose graphs differ, so each kind has a communicator to itself. A world of
-// one has neither, and only copies.
+// The collectives of a device's own c10d backend, such as NCCL, on one communicator and one side
+// stream. See Note [Offers]. A row of one has no communicator, and only copies.
 //
-// No buffer comes from Backend::allocateTensor. NCCL requires that all ranks or none pass
-// registered memory, and a rank that has left the plan gathers into another buffer than its peers
-// do.
-class C10dTransport final : public SlotTransport {
+// Every operand is in ordinary memory, and none comes from Backend::allocateTensor or a MemPool.
+// NCCL requires that all ranks or none pass registered memory.
+class C10dTransport final : public Transport {
  public:
-  // `reads` serves what one rank reads alone.
-  C10dTransport(Channel& channel, Transport& reads, int id, c10::Device device,
-                CommunicatorPtr gathers, CommunicatorPtr reductions);
+  C10dTransport(Offers& offers, c10::Device device, CommunicatorPtr communicator);
 
-  TransferPtr read(std::span<const ReadTarget> targets, const at::Tensor& out) override {
-    return reads_.read(targets, out);
-  }
+  void prepare(const Demand& demand) override;
+  void trim() override;
+  bool takes_offers(Occasion /*occasion*/) const override { return true; }
+  TransferPtr offer_gather(uint64_t subject, const std::vector<GatherPart>& parts,
+                           const at::Tensor& out) override;
+  TransferPtr all_gather(const std::vector<GatherPart>& parts, const at::Tensor& out) override;
   TransferPtr reduce_scatter(std::vector<GradSlice> slices) override;
-  void pause(int furthest) override;
-  void resume() override;
+  int64_t max_bucket_bytes() const override { return max_bucket_bytes_; }
 
  private:
-  TransferPtr claim(int slot, const at::Tensor& out) override;
-  TransferPtr join(int slot) override { return discard(slot); }
-  TransferPtr discard(int slot) override;
-  void on_new_plan() override { ready_ = plan_.empty() ? nullptr : mark_stream(device_); }
-  TransferPtr all_gather(const GatherLayout& unit, const at::Tensor& buffer);
+  // What a launch shares with this.
+  struct Buffers {
+    Scratch slab;
+    std::array<Scratch, kReductionsInFlight> buckets;
+    BufferPool landings{allocate_pinned};
+  };
 
-  Transport& reads_;
+  Offers::Launch prepare_gather(const std::vector<GatherPart>& parts, const at::Tensor& out);
+  TransferPtr require(Offers::Launch launch);
+
+  Offers& offers_;
   const c10::Device device_;
-  const CommunicatorPtr gathers_;
-  const CommunicatorPtr reductions_;
+  const CommunicatorPtr communicator_;
   const int rank_;
   const int ranks_;
-  StreamPoint ready_;                     // When the homes hold what the plan sends.
-  BufferPool chunks_;                     // Offloaded shards on their way to a gather.
-  BufferPool buckets_;                    // Each holds a bucket's rows, and perhaps then its sums.
-  BufferPool landings_{allocate_pinned};  // Sums on their way to be added to offloaded gradients.
+  const std::shared_ptr<Buffers> buffers_;
+  int64_t max_bucket_bytes_;
+  size_t reductions_ = 0;
 };
 
 }  // namespace lazyshard

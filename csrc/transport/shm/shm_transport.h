@@ -1,40 +1,35 @@
 #pragma once
 
-#include "csrc/transport/shm/shared_memory.h"
-#include "csrc/transport/transport.h"
+#include "csrc/transport/one_host_transport.h"
 
 namespace lazyshard {
 
-// For CPU ranks on one host. The homes are in shared memory, so parameters need no gather. For a
-// reduction each rank leaves its peers' ranges in a ring of slots, and each owner sums its own in
-// rank order.
-class ShmTransport final : public Transport {
+// For CPU ranks on one host. The homes lie side by side in shared memory, so parameters need no
+// gather. For a reduction each rank leaves its peers' ranges in its ring, and each owner sums its
+// own in rank order.
+class ShmTransport final : public OneHostTransport {
  public:
-  // Collective. Null if the ranks cannot share memory, with the reason in `error`. `reads` serves
-  // the shards that are away from their homes.
-  static std::unique_ptr<Transport> open(Channel& channel, Transport& reads, std::string& error);
-  ShmTransport(Channel& channel, Transport& reads, SharedMemory ring);
+  // Collective. Null if the ranks cannot share memory, with the reason in `error`.
+  static std::unique_ptr<Transport> open(Channel& channel, Offers& offers, std::string& error);
+  ShmTransport(Channel& channel, Offers& offers, std::shared_ptr<Signals> signals,
+               SharedMemory rings);
 
   Homes reserve(const Homes::Request& request) override;
-  TransferPtr read(std::span<const ReadTarget> targets, const at::Tensor& out) override {
-    return reads_.read(targets, out);
-  }
   TransferPtr reduce_scatter(std::vector<GradSlice> slices) override;
+  int64_t max_bucket_bytes() const override { return kRangeBytes * ranks_; }
 
  private:
-  class Reduction;
+  static constexpr int64_t kRangeBytes = int64_t{2}
+                                         << 20U;  // What one rank sends one peer at most.
 
-  // How many reductions `rank` has filled its slot for.
-  std::atomic<uint32_t>& filled(int rank) const;
   // Where, from the start of the memory, `from` leaves its contribution for `to`.
-  int64_t place(uint32_t reduction, int from, int to) const;
+  int64_t place(uint32_t slot, int from, int to) const {
+    return ((int64_t{from} * kSlots + slot) * ranks_ + to) * kRangeBytes;
+  }
+  void fill(uint32_t slot, const std::vector<GradSlice>& slices) const;
+  void sum(uint32_t slot, const std::vector<GradSlice>& slices) const;
 
-  Channel& channel_;
-  Transport& reads_;
-  const int rank_;
-  const int ranks_;
-  SharedMemory memory_;
-  uint32_t started_ = 0;
+  const SharedMemory rings_;
 };
 
 }  // namespace lazyshard

@@ -6,91 +6,39 @@
 #include "csrc/transport/average.h"
 
 namespace lazyshard {
-namespace {
 
-// Joining only offers this rank's chunks, which costs no memory. So offers run ahead and a peer
-// seldom waits for one, and a nudge, which merely draws an offer, can come early.
-constexpr int kOfferAhead = 8;
-constexpr int kTicksBeforeOfferNudge = 3;
-
-}  // namespace
-
-TcpTransport::TcpTransport(Channel& channel, ShardClient& client, int id)
-    : SlotTransport({"c10d", int64_t{16} << 20U, false}, {kOfferAhead, kTicksBeforeOfferNudge},
-                    channel, id),
-      client_(client) {}
-
-TransferPtr TcpTransport::read(std::span<const ReadTarget> targets, const at::Tensor& out) {
-  auto exchange = std::make_unique<Exchange>(channel_);
-  exchange->keep(out);
-  // The peers' parts land in place, or for an accelerator on the host first.
-  std::vector<std::pair<at::Tensor, at::Tensor>> uploads;  // To and from.
-  client_.request_parts(targets, *exchange, [&](const ReadTarget& target, int peer) {
-    const Span place = target.shard->part_of(span_of(out).data + target.offset, peer, target.dtype);
-    if (out.is_cpu()) {
-      return place;
+TransferPtr TcpTransport::offer_gather(uint64_t subject, const std::vector<GatherPart>& parts,
+                                       const at::Tensor& out) {
+  constexpr std::chrono::seconds kPatience{1};
+  const auto places_of = [&](int rank) {
+    std::vector<Span> places;
+    for (const auto& [layout, mine, offset, dtype] : parts) {
+      places.push_back({span_of(out).data + offset + layout.begin(rank) * size_of(dtype),
+                        layout.length(rank) * size_of(dtype)});
     }
-    const at::Tensor host = allocate_pinned(place.size);
-    exchange->keep(host);
-    uploads.emplace_back(alias(place, at::kByte, out), host);
-    return span_of(host);
-  });
-  for (const auto& [shard, offset, dtype] : targets) {
-    const Span mine = shard->part_of(span_of(out).data + offset, channel_.rank(), dtype);
-    if (shard->offloaded) {  // A copy, since the shard may be written before the upload.
-      const at::Tensor host = allocate_pinned(mine.size).view(dtype).copy_(shard->data());
-      uploads.emplace_back(alias(mine, dtype, out), host);
-    } else if (dtype == shard->dtype) {
-      copy_bytes(mine.data, span_of(shard->data()), shard->device);
+    return places;
+  };
+  std::vector<std::vector<Span>> places;
+  places.reserve(channel_.size());
+  for (int rank = 0; rank < channel_.size(); ++rank) {
+    places.push_back(places_of(rank));
+  }
+  for (size_t index = 0; index < parts.size(); ++index) {  // Its own part is sent from its place.
+    if (const GatherPart& part = parts[index]; part.mine.scalar_type() == part.dtype) {
+      copy_bytes(places[channel_.rank()][index].data, span_of(part.mine), at::kCPU);
     } else {
-      alias(mine, dtype, out).copy_(shard->data());
+      part.place_in(out, channel_.rank()).copy_(part.mine);
     }
   }
-  if (!out.is_cpu()) {
-    exchange->then([uploads, device = out.device(), started = mark_stream(out.device())] {
-      const OnSideStream on_side(Side::kUpload, device, started);
-      for (const auto& [to, from] : uploads) {
-        to.copy_(from, /*non_blocking=*/true);
-      }
-      mark_stream(device)->synchronize();
-    });
-  }
-  return exchange;
-}
-
-// The offers stay open: what they send is not what a pause may write.
-void TcpTransport::pause(int furthest) {
-  const std::lock_guard lock(mutex_);
-  join_before(furthest);
-}
-
-TransferPtr TcpTransport::join(int slot) {
-  auto exchange = std::make_unique<Exchange>(channel_);
-  std::vector<Span> chunks;
-  for (const GatherLayout::Member& member : plan_[slot]->members) {
-    chunks.push_back(span_of(member.sent));
-    exchange->keep(member.sent);
-  }
-  for (const int peer : channel_.peers()) {
-    exchange->send(peer, tags::kFirstSlot + slot, chunks, Parts::kPacked);
-  }
-  return exchange;
-}
-
-TransferPtr TcpTransport::claim(int slot, const at::Tensor& out) {
-  auto exchange = std::make_unique<Exchange>(channel_);
-  exchange->keep(out);
-  for (const int peer : channel_.peers()) {
-    std::vector<Span> chunks;
-    for (const GatherLayout::Member& member : plan_[slot]->members) {
-      chunks.push_back(member.chunk_in(out, peer));
+  return offers_.propose(subject, kPatience, std::nullopt, [this, places = std::move(places), out] {
+    auto exchange = std::make_unique<Exchange>(channel_);
+    exchange->keep(out);
+    for (const int peer : channel_.peers()) {
+      exchange->receive(peer, tags::kGather, places[peer], Parts::kScattered);
+      exchange->send(peer, tags::kGather, places[channel_.rank()], Parts::kScattered);
     }
-    exchange->receive(peer, tags::kFirstSlot + slot, chunks, Parts::kScattered);
-  }
-  for (const GatherLayout::Member& member : plan_[slot]->members) {
-    copy_bytes(member.chunk_in(out, channel_.rank()).data, span_of(member.sent), at::kCPU);
-  }
-  return exchange;
+    return exchange;
+  });
 }
 
 TransferPtr TcpTransport::reduce_scatter(std::vector<GradSlice> slices) {

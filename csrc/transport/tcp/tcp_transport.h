@@ -1,27 +1,28 @@
 #pragma once
 
-#include "csrc/transport/slot_transport.h"
+#include "csrc/control/offers.h"
+#include "csrc/transport/transport.h"
 
 namespace lazyshard {
 
-// Matched sends and receives over the channel's link, which go straight into place. gloo's own
-// all_gather copies twice, and its reduce_scatter is an all-reduce. Users know it as "c10d".
-//
-// Its collectives are for host memory. Its reads serve any device, and the other transports.
-class TcpTransport final : public SlotTransport {
+// For host memory: matched sends and receives over the channel's link, which go straight into
+// place. gloo's own all_gather copies twice, and its reduce_scatter is an all-reduce. Users know it
+// as "c10d".
+class TcpTransport final : public Transport {
  public:
-  TcpTransport(Channel& channel, ShardClient& client, int id);
+  TcpTransport(Channel& channel, Offers& offers)
+      : Transport({"c10d", false}), channel_(channel), offers_(offers) {}
 
-  TransferPtr read(std::span<const ReadTarget> targets, const at::Tensor& out) override;
+  // A request moves the same bytes in the same way, so nothing else is worth a wait.
+  bool takes_offers(Occasion occasion) const override { return occasion == Occasion::kPlanned; }
+  TransferPtr offer_gather(uint64_t subject, const std::vector<GatherPart>& parts,
+                           const at::Tensor& out) override;
   TransferPtr reduce_scatter(std::vector<GradSlice> slices) override;
-  void pause(int furthest) override;
+  int64_t max_bucket_bytes() const override { return int64_t{16} << 20U; }
 
  private:
-  TransferPtr claim(int slot, const at::Tensor& out) override;
-  TransferPtr join(int slot) override;
-  TransferPtr discard(int slot) override { return claim(slot, waste_for(*plan_[slot])); }
-
-  ShardClient& client_;
+  Channel& channel_;
+  Offers& offers_;
 };
 
 }  // namespace lazyshard

@@ -1,4 +1,4 @@
-#include "csrc/transport/shm/shared_memory.h"
+#include "csrc/transport/shared_memory.h"
 
 #include <ATen/ops/from_blob.h>
 #include <c10/util/ScopeExit.h>

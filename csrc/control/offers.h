@@ -1,0 +1,104 @@
+#pragma once
+
+#include "csrc/control/launcher.h"
+#include "csrc/control/offer_tree.h"
+
+// Note [Offers]
+// A collective that some rank never joins would spin on a GPU, and any rank may leave the others to
+// read alone. So none is launched until every rank has committed to it on the host. A rank prepares
+// its buffers and offers it, by a subject that hashes the tensors, versions and dtypes. Once all
+// have offered it, every rank launches it, in the order of the commits and from one thread.
+//
+// NCCL also needs one order across communicators. So an offer holds only at this rank's position
+// among the program's own collectives on a device. Before each of those, open offers are launched
+// or withdrawn, and they are made again when the engine is next used. To a context, another
+// context's collectives are the program's.
+//
+// A gather can be declined, and then the caller asks the owners. That happens when a rank waits for
+// it and another, which has not offered it, waits for a different one, is at a barrier or is ahead
+// in its collectives; or when the waiter's patience ends. Other offers are never declined. One that
+// is insisted on, as at the end of a backward, also holds at any later position.
+
+namespace lazyshard {
+
+// This rank's offers to one mesh. Safe to use from any thread.
+class Offers {
+ public:
+  // Starts the collective. What it returns, if anything, completes it.
+  using Launch = std::function<TransferPtr()>;
+
+  Offers(Channel& row, Channel& column);
+
+  // With a `device`, the launcher thread runs `launch`. Without one, whichever thread learns of the
+  // commit does, so it must not block.
+  //
+  // A gather along the row. Null if it is declined at once.
+  TransferPtr propose(uint64_t subject, std::chrono::milliseconds patience,
+                      std::optional<c10::Device> device, Launch launch);
+  // A collective that all ranks make in the same order.
+  TransferPtr require(Among among, c10::Device device, Launch launch);
+
+  // Around the call of one of the program's own collectives on a device.
+  void suspend();
+  void end_suspension();
+  // Before the engine itself uses a communicator of the program's.
+  static void quiet_all();
+  // Makes the suspended offers again. All ranks must call it at the same points of the program.
+  void resume() {
+    if (uses_device_ && !has_turn_) {
+      take_turn();
+    }
+  }
+  int64_t position() const { return position_; }
+
+  // This rank has come to a collective of any kind, the engine's or the program's.
+  void count_collective();
+  void reach_barrier();
+  void pass_barrier();
+  void begin_epoch(int64_t epoch);
+
+  // After the communicators have ended.
+  void close();
+
+ private:
+  struct Offer;
+  class Waiting;
+  // The launcher's jobs share these, and may outlive the rest.
+  struct Monitor {
+    std::mutex mutex;
+    std::condition_variable changed;
+    int launching = 0;
+  };
+  using Objection = OfferTree::Objection;
+
+  TransferPtr make(const std::shared_ptr<Offer>& offer);
+  void take_turn();
+  void give_up_turn();
+
+  // These need the lock.
+  void update();
+  void apply(const OfferTree::Event& event);
+  void launch(const std::shared_ptr<Offer>& offer);
+  void restate(Offer& offer);
+  void judge_stalls();
+
+  Channel& row_;
+  const std::shared_ptr<Monitor> monitor_ = std::make_shared<Monitor>();
+  OfferTree tree_;
+  Launcher launcher_;
+  std::map<uint64_t, std::shared_ptr<Offer>> open_;
+  std::array<int64_t, 2> required_{};  // How many there have been, by Among.
+
+  std::atomic<bool> uses_device_ = false;
+  std::atomic<bool> has_turn_ = false;
+  std::atomic<int64_t> position_ = 0;
+  int suspensions_ = 0;
+
+  int64_t barriers_ = 0;
+  int64_t collectives_ = 0;  // Since the last barrier.
+  bool at_barrier_ = false;
+  // Why the last gather was refused, until there is cause to think that the ranks will meet again.
+  std::optional<Objection> apart_;
+};
+
+}  // namespace lazyshard

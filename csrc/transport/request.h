@@ -1,0 +1,12 @@
+#pragma once
+
+#include "csrc/store/shard_client.h"
+
+namespace lazyshard {
+
+// Any reader's thread, one rank alone. Asks the owners for the targets at their current versions,
+// and fills `out` with them. That always works, but it goes through host memory and the channel.
+TransferPtr request(Channel& channel, ShardClient& client, std::span<const ReadTarget> targets,
+                    const at::Tensor& out);
+
+}  // namespace lazyshard
