@@ -11,6 +11,7 @@ SETTINGS = [
     (4, "cpu", "shm", "hybrid+specs"),
     (3, "sim", "c10d", "offload"),
     (4, "sim", "c10d", "hybrid"),
+    (3, "sim", "peer", ""),
 ]
 
 

@@ -92,7 +92,7 @@ void OfferTree::report(uint64_t subject, Stall stall) {
   if (stalls_.contains(subject) || !reported_.insert(subject).second) {
     return;
   }
-  const Numbers numbers{stall.position, stall.barriers, stall.collectives};
+  const Numbers numbers{stall.position, stall.barriers, stall.progress};
   if (is_root(Among::kRow)) {
     announce(Step::kStall, subject, Among::kRow, numbers);
   } else {

@@ -27,7 +27,7 @@ class OfferTree {
   struct Stall {
     int64_t position;
     int64_t barriers;
-    int64_t collectives;
+    int64_t progress;
   };
   // Why the ranks will not meet over it.
   enum class Objection : uint8_t { kWaitsForAnother, kAhead, kSilent };

@@ -231,7 +231,7 @@ void Offers::judge_stalls() {
       if (std::chrono::steady_clock::now() - *offer->stalled_since > *offer->patience) {
         return tree_.object(subject, Objection::kSilent);
       }
-      tree_.report(subject, {offer->window.first, barriers_, collectives_});
+      tree_.report(subject, {offer->window.first, barriers_, progress_});
     }
   }
   for (const auto& [subject, stall] : tree_.stalls()) {
@@ -241,7 +241,7 @@ void Offers::judge_stalls() {
     if (has_offered || stall.barriers != barriers_) {
       continue;
     }
-    if (at_barrier_ || collectives_ > stall.collectives) {
+    if (at_barrier_ || progress_ > stall.progress) {
       return tree_.object(subject, Objection::kAhead);
     }
     if (is_stalled) {
@@ -286,7 +286,7 @@ void Offers::give_up_turn() {
     row_.await(quiet, "to withdraw its offers", /*tolerated=*/Fault::kLoss);
   }
   ++position_;
-  count_collective();
+  count_progress();
 }
 
 void Offers::suspend() {
@@ -302,9 +302,9 @@ void Offers::end_suspension() {
   --suspensions_;
 }
 
-void Offers::count_collective() {
+void Offers::count_progress() {
   const std::lock_guard lock(monitor_->mutex);
-  ++collectives_;
+  ++progress_;
   apart_ = apart_ == Objection::kAhead ? Objection::kWaitsForAnother : apart_;
   update();
 }
@@ -319,7 +319,7 @@ void Offers::pass_barrier() {
   const std::lock_guard lock(monitor_->mutex);
   at_barrier_ = false;
   ++barriers_;
-  collectives_ = 0;
+  progress_ = 0;
   apart_.reset();
 }
 

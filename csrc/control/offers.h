@@ -16,8 +16,8 @@
 //
 // A gather can be declined, and then the caller asks the owners. That happens when a rank waits for
 // it and another, which has not offered it, waits for a different one, is at a barrier or is ahead
-// in its collectives; or when the waiter's patience ends. Other offers are never declined. One that
-// is insisted on, as at the end of a backward, also holds at any later position.
+// of it in the program; or when the waiter's patience ends. Other offers are never declined. One
+// that is insisted on, as at the end of a backward, also holds at any later position.
 
 namespace lazyshard {
 
@@ -51,8 +51,9 @@ class Offers {
   }
   int64_t position() const { return position_; }
 
-  // This rank has come to a collective of any kind, the engine's or the program's.
-  void count_collective();
+  // This rank has come to something that all do in the same order: a write, or a collective of the
+  // engine's or the program's.
+  void count_progress();
   void reach_barrier();
   void pass_barrier();
   void begin_epoch(int64_t epoch);
@@ -95,7 +96,7 @@ class Offers {
   int suspensions_ = 0;
 
   int64_t barriers_ = 0;
-  int64_t collectives_ = 0;  // Since the last barrier.
+  int64_t progress_ = 0;  // Since the last barrier.
   bool at_barrier_ = false;
   // Why the last gather was refused, until there is cause to think that the ranks will meet again.
   std::optional<Objection> apart_;

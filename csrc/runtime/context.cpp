@@ -156,6 +156,7 @@ at::Tensor ShardingContext::create(ShardPtr shard, c10::IntArrayRef sizes, c10::
     runtime_->server.expect_shards_on(shard->device);
   }
   runtime_->store.add(shard, /*temporary=*/in_scope(), op, operands, item);
+  runtime_->mesh.offers().count_progress();
   runtime_->server.catch_up();
   const c10::ScalarType dtype = shard->dtype;
   return make_lazy_tensor(
@@ -195,6 +196,7 @@ void ShardingContext::write(Storages targets, std::string_view op, const Operand
     runtime.gathers.await_all();  // Nobody else reads, so the write goes in place.
   }
   std::ranges::for_each(runtime.transports.all(), &Transport::note_writer);
+  runtime.mesh.offers().count_progress();  // Its next read may wait for the others to write too.
   std::exception_ptr error;
   try {
     runtime.store.begin_write(shards, op, /*in_place=*/scoped || fenced || size() == 1, operands);

@@ -1,12 +1,12 @@
 #include "csrc/runtime/norms.h"
 
 #include <ATen/OpMathType.h>
-#include <ATen/ops/_foreach_norm.h>
 #include <ATen/ops/linalg_vector_norm.h>
 #include <ATen/ops/stack.h>
 
 #include <bit>
 
+#include "csrc/compat/foreach.h"
 #include "csrc/runtime/runtime.h"
 #include "csrc/store/norms.h"
 #include "csrc/util/hash.h"
@@ -35,8 +35,7 @@ at::Tensor partial_norms(StoredShards shards, double order) {
       parts.push_back(shard->data());
     }
   }
-  const std::vector<at::Tensor> found =
-      parts.empty() ? parts : at::_foreach_norm(parts, order, dtype);
+  const std::vector<at::Tensor> found = compat::norm_of_each(parts, order, dtype);
   std::vector<at::Tensor> norms;
   auto next = found.begin();
   for (const StoredShard* shard : shards) {

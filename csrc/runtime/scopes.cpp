@@ -149,7 +149,7 @@ ProgramsCall::ProgramsCall(c10d::ProcessGroup& group, std::string_view op, Kind 
       suspended_.push_back(context);
       runtime.mesh.offers().suspend();
     } else if (kind == Kind::kCollective && runtime.mesh.order().is_fence_thread()) {
-      runtime.mesh.offers().count_collective();  // Another thread's keep their own time.
+      runtime.mesh.offers().count_progress();  // Another thread's keep their own time.
     }
   }
 }

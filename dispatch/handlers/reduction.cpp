@@ -1,8 +1,8 @@
 #include <ATen/OpMathType.h>
-#include <ATen/ops/_foreach_copy.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/full.h>
 
+#include "csrc/compat/foreach.h"
 #include "csrc/device/no_dispatch_guard.h"
 #include "dispatch/handlers/handlers.h"
 #include "dispatch/lists.h"
@@ -78,9 +78,7 @@ bool try_reduce_on_shards(const Call& call) {
     sources.push_back(on_device.view(sizes));
     return results.emplace_back(at::empty(sizes, options));
   });
-  if (!results.empty()) {
-    at::_foreach_copy_(results, sources);
-  }
+  compat::copy_each(results, sources);
   call.finish({std::move(output)});
   return true;
 }

@@ -124,6 +124,7 @@ CHECKS: dict[str, Callable[[Checker], str]] = {
     "late-rank": partial(
         _with_peers, f"one rank is {_programs.LATE_SECONDS} s late, twice", _programs.come_late
     ),
+    "c10d": partial(_with_peers, "float32 and those two over c10d", _programs.fall_back),
     "checkpoint": _checkpoint,
     "killed-rank": _killed_rank,
     "clean-exit": _clean_exit,

@@ -1,5 +1,6 @@
 """What the ranks run for each check. A program raises if it finds a fault."""
 
+import contextlib
 import logging.handlers
 import os
 import signal
@@ -16,7 +17,7 @@ from lazyshard.check import _devices
 from lazyshard.check._gpt import GPT, loss_of
 
 STEPS = 5  # The first learns the order of the gathers, and the rest follow it.
-LATE_SECONDS = 2  # Long enough for the other ranks to stop waiting for their collective.
+LATE_SECONDS = 2  # CPU ranks stop waiting for it. On a device they must not.
 
 # Of the norm. bfloat16 has 8 bits, and the order of a sum differs between DDP and lazyshard.
 _TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 5e-2}
@@ -101,16 +102,27 @@ def _is_last_rank() -> bool:
     return dist.get_rank() == dist.get_world_size() - 1
 
 
-def choose_transport() -> Iterator[tuple[str, str]]:
-    """What `auto` picks, and why."""
+def _transport_of(model: nn.Module) -> str:
     from lazyshard import _native  # Not above: the process that starts the ranks need not load it.
 
+    return _native.units_of(list(model.parameters()))[1][0]
+
+
+@contextlib.contextmanager
+def _not_through_the_host(model: nn.Module, what: str, applies: bool) -> Iterator[None]:
+    before = lazyshard.stats(model).requests
+    yield
+    if applies and (count := lazyshard.stats(model).requests - before):
+        raise Mismatch(f"{what} made {count} requests, which go through host memory")
+
+
+def choose_transport() -> Iterator[tuple[str, str]]:
+    """What `auto` picks, and why."""
     records = logging.handlers.BufferingHandler(capacity=100)
     logging.getLogger("lazyshard").addHandler(records)
     logging.getLogger("lazyshard").setLevel(logging.INFO)
     device = _devices.current()
     model = lazyshard.shard(nn.Linear(8, 8, device=device))
-    _, (transport,), _ = _native.units_of([model.weight])
     refusals = (
         record.getMessage().partition("shared memory, since ")[2] for record in records.buffer
     )
@@ -118,14 +130,10 @@ def choose_transport() -> Iterator[tuple[str, str]]:
         reason = f"LAZYSHARD_TRANSPORT is {wish}"
     elif dist.get_world_size() == 1:
         reason = "one rank has nothing to send"
-    elif device.type != "cpu":
-        backend = dist.get_default_backend_for_device(device.type)
-        reason = f"shm is for CPU ranks, and these are on {device.type}, which {backend} serves"
     else:
-        reason = next(
-            filter(None, refusals), "these CPU ranks are on one host and can share memory"
-        )
-    yield transport, reason
+        works = "share memory" if device.type == "cpu" else "read each other's device memory"
+        reason = next(filter(None, refusals), f"these ranks are on one host and can {works}")
+    yield _transport_of(model), reason
 
 
 def train(dtype: torch.dtype, autocast: bool) -> Iterator[float]:
@@ -141,7 +149,10 @@ def read_alone() -> Iterator[float]:
         training, read = _Training(sharded).train(range(STEPS - 1)), {}
         if _is_last_rank():
             time.sleep(0.5)
-            read = {f"{name}, read alone,": value for name, value in training.evaluation().items()}
+            is_peer = sharded and _transport_of(training.model) == "peer"
+            with _not_through_the_host(training.model, "a lone read", is_peer):
+                values = training.evaluation()
+            read = {f"{name}, read alone,": value for name, value in values.items()}
         meeting = torch.ones(1, device=_devices.current())
         dist.all_reduce(meeting)
         meeting.item()
@@ -154,7 +165,16 @@ def come_late() -> Iterator[float]:
         time.sleep(LATE_SECONDS if step == STEPS - 2 and _is_last_rank() else 0)
 
     expected = _Training(False).train(range(STEPS)).outcome()
-    yield _compare(_Training(True).train(range(STEPS), pause).outcome(), expected)
+    training = _Training(True)
+    with _not_through_the_host(training.model, "training", _devices.current().type != "cpu"):
+        training.train(range(STEPS), pause)
+    yield _compare(training.outcome(), expected)
+
+
+def fall_back() -> Iterator[float]:
+    """What jobs across hosts use, whatever `auto` picks on this one."""
+    os.environ["LAZYSHARD_TRANSPORT"] = "c10d"
+    yield max(*train(torch.float32, False), *read_alone(), *come_late())
 
 
 def resume(folder: str) -> Iterator[float]:

@@ -16,6 +16,7 @@ from collections.abc import Iterator, Mapping
 import torch
 import torch.distributed as dist
 
+import lazyshard
 from lazyshard.check import _devices, _memory
 from lazyshard.check._job import CPU, Failed, Job, TimedOut
 from lazyshard.check._systems import System
@@ -87,7 +88,11 @@ def _steps_on_a_device(system: System, workload: Workload) -> Iterator[float]:
     torch.accelerator.reset_peak_memory_stats()
     for _ in range(3):  # The third is the first that follows a plan and has optimizer state.
         step()
-    yield torch.accelerator.max_memory_allocated() / _memory.MB
+    peak = torch.accelerator.max_memory_allocated()
+    if system.package == "lazyshard":  # Any tensor on the group tells of its arenas.
+        witness = lazyshard.shard_tensor(torch.zeros(1, device=_devices.current()))
+        peak += lazyshard.stats(witness).arena_bytes
+    yield peak / _memory.MB
 
 
 @dataclasses.dataclass
@@ -123,7 +128,7 @@ class Race:
                         jobs.pop(name).close()
 
     def measure_memory(self) -> None:
-        """On an accelerator, it is what torch's allocator has handed out."""
+        """On an accelerator, it is what torch's allocator has handed out, and the arenas."""
         on_host = self.device.type == "cpu"
         steps = _steps_on_the_host if on_host else _steps_on_a_device
         for name, result in self.results.items():

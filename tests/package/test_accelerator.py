@@ -23,7 +23,7 @@ import lazyshard
 Pair = collections.namedtuple("Pair", "left right")
 ON_SIM = [
     (3, "sim", "c10d", features) for features in ("", "bfloat16", "offload", "bfloat16+offload")
-]
+] + [(3, "sim", "peer", features) for features in ("", "bfloat16")]
 
 
 def on_sim(size):

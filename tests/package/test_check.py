@@ -55,7 +55,7 @@ def test_three_ranks_share_the_best_device(tmp_path):
     assert statuses(report) == dict.fromkeys(_checks.CHECKS, "ok")
     assert accelerator().startswith(report["ranks"]["device"])
     assert report["ranks"]["share_devices"] or accelerator() != "sim"
-    assert report["transport"]["name"] == "c10d"
+    assert report["transport"]["name"] == "peer" or accelerator() != "sim"
 
 
 def hang_on_rank_1():

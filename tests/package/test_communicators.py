@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from cases.common import PROBE, Net, placed
 from launch import start_ranks
-from ranks import Ranks, accelerator, on_ranks, rank_device
+from ranks import DEVICE_TRANSPORTS, Ranks, accelerator, on_ranks, rank_device
 from torch import nn
 from torch.testing import assert_close
 
@@ -25,8 +25,7 @@ def layers():
 
 
 @on_ranks(2, ["c10d"], "sim")
-def test_a_late_rank_and_a_punctual_one_gather_into_the_same_kind_of_memory():
-    """The late one joins from its service thread, with a buffer outside the window."""
+def test_a_rank_goes_ahead_while_the_other_waits_for_it_on_the_host():
     torch.manual_seed(0)
     model, x = layers(), placed(torch.ones(600))
     expected = model(x).detach()
@@ -52,6 +51,7 @@ def test_a_rank_answers_a_read_with_copies_alone_while_its_collective_spins():
     with torch.no_grad():
         with narrow():
             expected = [placed(plain)(x), plain.weight.clone()]
+        norm = plain.weight.double().norm(1)
         model = lazyshard.shard(plain)
         with sim.implicit_syncs(), sim.patience(5):
             if dist.get_rank() == 1:
@@ -61,6 +61,7 @@ def test_a_rank_answers_a_read_with_copies_alone_while_its_collective_spins():
                 with narrow():
                     actual = [model(x), lazyshard.full_tensor(model.weight)]
                 assert_close(actual, expected, rtol=0, atol=0)
+                assert_close(model.weight.norm(1), norm.float(), rtol=1e-2, atol=0)
                 dist.all_reduce(total)
             dist.barrier()
     assert total.item() == 2
@@ -106,9 +107,10 @@ def lose_a_rank(place, options):
     ("place", "options"),
     [("forward", {}), ("backward", {}), ("backward", {"strategy": "no_shard"})],
 )
-def test_the_device_is_usable_after_the_loss_of_a_rank(place, options):
+@pytest.mark.parametrize("transport", DEVICE_TRANSPORTS)
+def test_the_device_is_usable_after_the_loss_of_a_rank(place, options, transport):
     with Ranks(2, "sim") as ranks:
-        ranks.run(lose_a_rank, place, options, survivors=[0])
+        ranks.run(lose_a_rank, place, options, transport=transport, survivors=[0])
 
 
 def read_after_a_broken_rule():
@@ -126,15 +128,17 @@ def read_after_a_broken_rule():
     dist.barrier()
 
 
-def test_the_weights_can_be_read_once_a_broken_rule_has_aborted_the_communicators():
+@pytest.mark.parametrize("transport", DEVICE_TRANSPORTS)
+def test_the_weights_can_be_read_once_a_broken_rule_has_aborted_the_communicators(transport):
     with Ranks(2, "sim") as ranks:
-        ranks.run(read_after_a_broken_rule)
+        ranks.run(read_after_a_broken_rule, transport=transport)
 
 
 @pytest.mark.parametrize(("ending", "status"), [("", 0), ("sys.exit(3)", 3)])
-def test_the_communicators_end_with_the_program(ending, status):
+@pytest.mark.parametrize("transport", DEVICE_TRANSPORTS)
+def test_the_communicators_end_with_the_program(ending, status, transport):
     source = f"""
-model = lazyshard.shard(torch.nn.Linear(2, 1), device=device)
+model = lazyshard.shard(torch.nn.Linear(2, 1), device=device, transport={transport!r})
 model(torch.ones(2)).backward()
 dist.barrier()
 {ending}

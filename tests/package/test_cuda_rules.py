@@ -10,7 +10,7 @@ import torch.distributed as dist
 from cases.common import PROBE, Net, placed, seeded, train
 from launch import start_ranks
 from parity import Env, averaging_by_hand
-from ranks import accelerator, on_ranks, rank_device
+from ranks import DEVICE_TRANSPORTS, accelerator, on_ranks, rank_device
 from sim import GLOO_BACKEND
 from torch import nn
 from torch.testing import assert_close
@@ -22,14 +22,15 @@ pytestmark = pytest.mark.core
 
 
 def on_device(size):
-    return on_ranks(size, ["c10d"], "sim")
+    return on_ranks(size, DEVICE_TRANSPORTS, "sim")
 
 
 @pytest.mark.parametrize("last", ["model[0](x)", "model[0].bias.data.zero_()"])
-def test_the_exit_handshake_finishes_a_prefetch_or_a_write(last):
+@pytest.mark.parametrize("transport", DEVICE_TRANSPORTS)
+def test_the_exit_handshake_finishes_a_prefetch_or_a_write(last, transport):
     source = f"""
 model = torch.nn.Sequential(*(torch.nn.Linear(600, 600) for _ in range(4)))
-lazyshard.shard(model, device=device)
+lazyshard.shard(model, device=device, transport={transport!r})
 x = torch.ones(600, device=device)
 for _ in range(2):
     model(x).sum().backward()
@@ -159,7 +160,7 @@ def test_an_rnn_trains_in_float16():
     assert_close(actual.half(), plain.weight_hh_l0.grad, rtol=1e-2, atol=1e-3)
 
 
-@on_device(3)
+@on_ranks(3, ["c10d"], "sim")
 def test_gloo_moves_the_tensors_of_a_device():
     kind = rank_device().type
     group = dist.new_group(backend=f"cpu:gloo,{kind}:{GLOO_BACKEND if kind == 'sim' else 'gloo'}")

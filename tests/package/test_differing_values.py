@@ -110,7 +110,12 @@ def write_differently(features, then):
         dist.all_reduce(torch.zeros(1))  # A barrier of gloo's can repeat the last one's error.
 
 
-@under((3, "cpu", "c10d", ""), (2, "cpu", "shm", "specs"), (2, "sim", "c10d", ""))
+@under(
+    (3, "cpu", "c10d", ""),
+    (2, "cpu", "shm", "specs"),
+    (2, "sim", "c10d", ""),
+    (2, "sim", "peer", ""),
+)
 def test_a_mixture_of_the_ranks_values_cannot_be_read(features):
     write_differently(features, lambda model: model.head.weight.sum())
 
@@ -220,7 +225,12 @@ def test_zero_bubble_schedules_are_refused_and_the_others_are_not():
     assert all(lazyshard.is_sharded(layer.weight.grad) for layer in layers)
 
 
-@under((3, "cpu", "shm", ""), (4, "cpu", "c10d", "hybrid"), (2, "sim", "c10d", ""))
+@under(
+    (3, "cpu", "shm", ""),
+    (4, "cpu", "c10d", "hybrid"),
+    (2, "sim", "c10d", ""),
+    (2, "sim", "peer", ""),
+)
 def test_a_meta_model_starts_under_any_seeds(features):
     model = from_meta(Net, **options_for(features, Net()))
     torch.manual_seed(dist.get_rank())

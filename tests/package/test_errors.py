@@ -52,7 +52,7 @@ def test_different_models_are_refused_and_left_as_they_were():
         ({"strategy": "no_shard"}, "strategy is 'full_shard' on rank 0 but 'no_shard' on rank 2"),
         ({"cpu_offload": True}, "cpu_offload is False on rank 0 but True on rank 2"),
         ({"mixed_precision": lazyshard.MixedPrecision(torch.half)}, "float16.* on rank 2"),
-        ({"transport": "tcp"}, "'auto', 'c10d' or 'shm', not 'tcp'"),
+        ({"transport": "tcp"}, "'auto', 'c10d', 'shm' or 'peer', not 'tcp'"),
     ]:
         assert_refused(Net(), message, **(options if odd else {}))
     model = Net()
@@ -64,7 +64,7 @@ def test_different_models_are_refused_and_left_as_they_were():
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"transport": "tcp"}, ValueError, "'auto', 'c10d' or 'shm', not 'tcp'"),
+        ({"transport": "tcp"}, ValueError, "'auto', 'c10d', 'shm' or 'peer', not 'tcp'"),
         ({"strategy": "zero3"}, ValueError, "'full_shard'.*not 'zero3'"),
         ({"group": 0}, TypeError, "a ProcessGroup .* DeviceMesh or None"),
         ({"strategy": "hybrid_shard"}, ValueError, "needs a 2-D DeviceMesh"),

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from cases.common import PROBE, Net, adam, placed, train
 from features import options_for
 from parity import Env
-from ranks import Ranks, on_ranks
+from ranks import DEVICE_TRANSPORTS, Ranks, on_ranks
 
 import lazyshard
 
@@ -41,7 +41,7 @@ def misbehave(fault, features):
         elif fault == "writes differently":
             model.stem.bias.data.mul_(2)
         if fault == "clears its gradients":
-            model(PROBE).sum().backward()
+            model(placed(PROBE)).sum().backward()
         if odd and fault == "clears its gradients":
             model.zero_grad()
         with (
@@ -52,10 +52,10 @@ def misbehave(fault, features):
             for _ in range(
                 {"skips a backward": 1 - odd, "makes an extra backward": 1 + odd}.get(fault, 1)
             ):
-                model(PROBE).sum().backward()
+                model(placed(PROBE)).sum().backward()
         for _ in range({"skips a step": 1 - odd, "makes an extra step": 1 + odd}.get(fault, 1)):
             optimizer.step()
-        model(PROBE).sum().backward()
+        model(placed(PROBE)).sum().backward()
     except dist.DistError as error:
         return str(error)
     return "no error"
@@ -105,7 +105,15 @@ def test_every_rank_names_the_one_at_fault(fault, transport, features, pattern):
             assert re.match(f"lazyshard: .*{pattern}", message), message
 
 
-@pytest.mark.parametrize("transport", ["c10d", "shm"])
+@pytest.mark.parametrize(
+    ("size", "device", "transport"),
+    [
+        (3, "cpu", "c10d"),
+        (3, "cpu", "shm"),
+        *(pytest.param(3, "sim", name, marks=pytest.mark.extra) for name in DEVICE_TRANSPORTS),
+        *(pytest.param(2, "sim", name, marks=pytest.mark.exhaustive) for name in DEVICE_TRANSPORTS),
+    ],
+)
 @pytest.mark.parametrize(
     ("fault", "words"),
     [
@@ -117,9 +125,10 @@ def test_every_rank_names_the_one_at_fault(fault, transport, features, pattern):
         ("stalls", ["timed out", "rank 2 is in the program's own code", "rank 1 is waiting"]),
     ],
 )
-def test_a_broken_rule_is_named_on_each_transport(fault, words, transport):
-    survivors = range(2 if fault == "is killed" else 3)
-    with Ranks(3) as ranks:
+def test_a_broken_rule_is_named_on_each_transport(fault, words, size, device, transport):
+    survivors = range(size - (fault == "is killed"))
+    words = [w.replace("1", str(size - 2)).replace("rank 2", f"rank {size - 1}") for w in words]
+    with Ranks(size, device) as ranks:
         for message in ranks.run(misbehave, fault, (), transport=transport, survivors=survivors):
             assert all(word in message for word in ["lazyshard: ", *words]), message
 
@@ -133,7 +142,7 @@ def be_killed_and_leave_a_worker():
                 time.sleep(0.1)
         os.kill(os.getpid(), signal.SIGKILL)
     with pytest.raises(dist.DistError, match="lazyshard: rank 1 exited or was killed"):
-        model(PROBE).sum().backward()
+        model(placed(PROBE)).sum().backward()
 
 
 def test_a_forked_worker_does_not_hide_a_death():
@@ -182,6 +191,6 @@ def test_a_slow_rank_and_a_handled_signal_are_no_error():
     earlier = signal.signal(signal.SIGINT, lambda *_: signals.append(1))
     threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
     time.sleep(1.5 * dist.get_rank())
-    model(PROBE).sum().backward()
+    model(placed(PROBE)).sum().backward()
     signal.signal(signal.SIGINT, earlier)
     assert signals == [1] and model.head.bias.grad.tolist() == [len(PROBE)] * 4

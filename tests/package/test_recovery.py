@@ -67,7 +67,12 @@ class FailAt(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
-@under((3, "cpu", "c10d", ""), (3, "cpu", "shm", "bfloat16"), (4, "sim", "c10d", "hybrid+offload"))
+@under(
+    (3, "cpu", "c10d", ""),
+    (3, "cpu", "shm", "bfloat16"),
+    (4, "sim", "c10d", "hybrid+offload"),
+    (3, "sim", "peer", ""),
+)
 def test_after_an_exception_at_any_op_the_next_step_is_right(features):
     twins = Twins(features)
     model, env = twins.sharded, twins.env

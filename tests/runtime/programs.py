@@ -11,6 +11,7 @@ import time
 import torch
 import torch.distributed as dist
 from parity import averaging_by_hand
+from ranks import rank_device
 from torch import nn
 
 import lazyshard
@@ -35,14 +36,16 @@ class Program:
         layers = list(self.model)
         if not self.orderly or self.alone.random() < 0.15:
             layers = self.alone.choices(layers, k=self.alone.randrange(len(layers) + 2))
-        h = torch.full((2, WIDTH), self.alone.random(), requires_grad=True)
+        h = torch.full((2, WIDTH), self.alone.random(), requires_grad=True).to(rank_device())
         for layer in layers:
             h = torch.tanh(layer(h))
             self.dawdle(0.03)
         return h.square().mean()
 
     def dawdle(self, chance):
-        pause = self.alone.choice([0.0005, 0.002, 0.002, 0.04])  # The longest draws a nudge.
+        pause = self.alone.choice(
+            [0.0005, 0.002, 0.002, 0.04]
+        )  # The longest is reported as a stall.
         if self.alone.random() < chance and self.sharded:
             time.sleep(pause)
 
@@ -125,7 +128,9 @@ def check_programs(seeds):
     compared = 0
     for seed in seeds:
         torch.manual_seed(seed)
-        plain = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(2 + seed % 4))
+        plain = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(2 + seed % 4)).to(
+            rank_device()
+        )
         sharded = lazyshard.shard(
             copy.deepcopy(plain), max_gathered_bytes=[None, 400, 1500][seed % 3]
         )

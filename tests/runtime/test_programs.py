@@ -1,12 +1,10 @@
 import pytest
-from ranks import Ranks
+from ranks import DEVICE_TRANSPORTS, Ranks
 
 from runtime.programs import check_programs
 from runtime.wild_programs import judge_wild_programs
 
-
-@pytest.mark.parametrize("size", [2, 3, 4])
-@pytest.mark.parametrize(
+in_parts = pytest.mark.parametrize(
     "part",
     [
         range(8),
@@ -15,14 +13,35 @@ from runtime.wild_programs import judge_wild_programs
     ],
     ids=lambda part: f"from{part.start}",
 )
+
+
+@pytest.mark.parametrize("size", [2, 3, 4])
+@in_parts
 def test_random_programs_give_the_unsharded_answer(world, size, transport, part):
     seeds = [10_000 * size + index for index in part]
     assert all(world(size).run(check_programs, seeds, transport=transport))
 
 
-@pytest.mark.parametrize(("size", "transport"), [(2, "shm"), (3, "c10d"), (3, "shm")])
-def test_wild_programs_match_or_raise_by_name(size, transport):
+@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("transport", DEVICE_TRANSPORTS)
+@in_parts
+def test_they_do_on_a_device(world, size, transport, part):
+    seeds = [20_000 * size + index for index in part]
+    assert all(world(size, "sim").run(check_programs, seeds, transport=transport))
+
+
+@pytest.mark.parametrize(
+    ("size", "device", "transport"),
+    [
+        (2, "cpu", "shm"),
+        (3, "cpu", "c10d"),
+        (3, "cpu", "shm"),
+        *(pytest.param(3, "sim", name, marks=pytest.mark.extra) for name in DEVICE_TRANSPORTS),
+        *(pytest.param(2, "sim", name, marks=pytest.mark.exhaustive) for name in DEVICE_TRANSPORTS),
+    ],
+)
+def test_wild_programs_match_or_raise_by_name(size, device, transport):
     seeds = range(start := 1000 * size + len(transport) * 100, start + 16)
-    with Ranks(size) as ranks:
+    with Ranks(size, device) as ranks:
         for verdicts in ranks.run(judge_wild_programs, seeds, transport=transport, seconds=180):
             assert set(verdicts.values()) == {"match", "error"}, verdicts

@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 import torch.distributed as dist
+from cases.common import placed
 from cases.gradients import WritesItsGradient
 from parity import averaging_by_hand
 from torch import nn
@@ -49,7 +50,7 @@ class WildProgram(Program):
         value[self.together.choice([slice(None), self.together.randrange(p.numel())])] *= (
             self.number()
         )
-        return value.view(p.shape)
+        return placed(value.view(p.shape))
 
     @torch.no_grad()
     def write_an_operand(self):
@@ -85,7 +86,7 @@ class WildProgram(Program):
         if self.together.random() >= self.wildness:
             weight.grad = None
         x = torch.full((2, WIDTH), self.alone.random(), requires_grad=True)
-        WritesItsGradient.apply(x, weight).square().mean().backward()
+        WritesItsGradient.apply(placed(x), weight).square().mean().backward()
 
     def change_the_learning_rate(self):
         self.optimizer.param_groups[0]["lr"] = self.number() / 20
@@ -118,10 +119,10 @@ class WildProgram(Program):
     def fail_in_forward(self):
         if self.alone.random() < 0.5:
             with self.model[-1].register_forward_hook(raise_midway), contextlib.suppress(Midway):
-                self.model[-1](self.model[0](torch.ones(WIDTH)))
+                self.model[-1](self.model[0](placed(torch.ones(WIDTH))))
 
     def fail_in_backward(self):
-        h = self.model[0](torch.ones(WIDTH))
+        h = self.model[0](placed(torch.ones(WIDTH)))
         h.register_hook(raise_midway)
         with contextlib.suppress(Midway):
             self.model[-1](h).sum().backward()
@@ -133,7 +134,7 @@ class WildProgram(Program):
     def fail_in_a_write(self):
         p = self.parameter(self.together)
         try:
-            p.data.add_(torch.ones(p.shape, dtype=torch.complex64))
+            p.data.add_(placed(torch.ones(p.shape, dtype=torch.complex64)))
         except RuntimeError as error:
             if "can't be cast" not in str(error):
                 raise
@@ -175,7 +176,7 @@ def judge_wild_programs(seeds):
     for seed in seeds:
         group = group or dist.new_group(timeout=timeout)
         torch.manual_seed(seed)
-        plain = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(2 + seed % 3))
+        plain = placed(nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(2 + seed % 3)))
         model = copy.deepcopy(plain)
         with averaging_by_hand([plain]):
             expected = WildProgram(seed, plain, False, group).run()

@@ -1,10 +1,13 @@
 """The device accepts each correct program, and rejects it once its one safeguard is dropped."""
 
+import contextlib
 import ctypes
 import os
 import re
 import resource
 import signal
+import threading
+import time
 
 import pytest
 import torch
@@ -201,6 +204,79 @@ def test_a_hang_says_what_waits_for_what(world, wait):
         r"ranks\.",
         message,
     )
+
+
+def _cross_communicators():
+    x, y, groups = ones(), ones(), [dist.new_group(), dist.new_group()]
+    for tensor, group in list(zip((x, y), groups))[:: 1 - 2 * dist.get_rank()]:
+        dist.all_reduce(tensor, group=group, async_op=True)
+    with (
+        sim.patience(0.5),
+        pytest.raises(RuntimeError, match="hang.*all_reduce.*behind all_reduce"),
+    ):
+        torch.accelerator.synchronize()
+
+
+def test_collectives_in_different_orders_hang_even_on_different_communicators():
+    with Ranks(2, "sim") as ranks:
+        ranks.run(_cross_communicators, survivors=[0, 1])
+
+
+def _be_first_alone():
+    x, y, group = ones(), ones(), dist.new_group()
+    if dist.get_rank() == 1:
+        time.sleep(100)
+
+    def launch_beside():
+        with pytest.raises(RuntimeError):
+            dist.all_reduce(y)
+
+    with sim.lazy_connections(), sim.patience(1), pytest.raises(RuntimeError):
+        threading.Timer(0.2, launch_beside).start()
+        dist.all_reduce(x, group=group)
+    return sim.take_violations()
+
+
+def test_a_first_collective_blocks_the_host_and_no_other_thread_may_launch_meanwhile():
+    with Ranks(2, "sim") as ranks:
+        ((beside, first),) = ranks.run(_be_first_alone, survivors=[0])
+    assert "two threads" in beside and re.match("hang: .* in the first all_reduce", first)
+
+
+def _work_on_the_service_thread():
+    x, y = ones(), ones()
+
+    def serve():
+        ctypes.CDLL(None).prctl(15, b"lazyshard-serve")  # PR_SET_NAME
+        x.copy_(y)
+        for action in x.neg_, lambda: x.new_empty(1), lambda: dist.all_reduce(x):
+            with contextlib.suppress(RuntimeError):
+                action()
+
+    (thread := threading.Thread(target=serve)).start()
+    thread.join()
+    return [message.partition(",")[0] for message in sim.take_violations()]
+
+
+def test_the_service_thread_may_only_copy(world):
+    misdeeds = "launched a kernel", "allocated memory", "launched a collective"
+    expected = [f"the service thread {misdeed}" for misdeed in misdeeds]
+    assert world(2, "sim").run(_work_on_the_service_thread) == [expected] * 2
+
+
+def _await_a_signal():
+    memory = torch.zeros(1 << 20, dtype=torch.uint8)
+    with pytest.raises(RuntimeError, match="no host has promised"):
+        torch.ops.sim.await_signal(memory.data_ptr(), 1)
+    x = ones()
+    torch.ops.sim.post(memory.data_ptr(), 1)
+    with torch.Stream():
+        torch.ops.sim.await_signal(memory.data_ptr(), 1)
+    return x.tolist(), len(sim.take_violations())
+
+
+def test_a_stream_may_await_only_what_is_promised(world):
+    assert world(2, "sim").run(_await_a_signal) == [([1] * 4, 1)] * 2
 
 
 def _outlive_a_peer():

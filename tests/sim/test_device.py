@@ -81,7 +81,8 @@ def test_memory_is_counted_and_reused():
 
 @on_sim(2)
 def test_costs_are_counted():
-    x, before = torch.ones(4, device="sim"), sim.counts()
+    dist.all_reduce(x := torch.ones(4, device="sim"))  # The first of its kind also connects.
+    before = sim.counts()
     x.neg_()
     dist.all_reduce(x)
     torch.accelerator.current_stream().query()
@@ -89,7 +90,7 @@ def test_costs_are_counted():
     for _ in range(2):
         with torch.Stream():  # No block belongs to it yet.
             x.new_empty(1), x.new_empty(0)
-    costs = dict(launches=4, host_syncs=2, allocator_misses=2, bytes_through_host=32)
+    costs = dict(launches=4, host_syncs=3, allocator_misses=2, bytes_through_host=32, collectives=1)
     assert sim.counts() - before == costs
 
 

@@ -42,7 +42,7 @@ def host_times(transport: str | None, tensors: int) -> Iterator[tuple[float, flo
 
 
 def steady_traffic() -> Iterator[dict[str, int]]:
-    """The least that a step with clipping counts. More means that a rank stalled and nudged."""
+    """The least that a step with clipping counts. More means that a rank stalled and said so."""
     model = lazyshard.shard(GPT(8, 64, 64, 8), transport="c10d")
     optimizer, totals = torch.optim.AdamW(model.parameters()), []
     for _ in range(20):

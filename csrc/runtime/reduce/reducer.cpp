@@ -51,7 +51,7 @@ Reducer::Reducer(Runtime& runtime, std::span<Gradient* const> gradients)
 void Reducer::note_ready() {
   ++ready_;
   arrived_ = 0;
-  runtime_.mesh.offers().count_collective();
+  runtime_.mesh.offers().count_progress();
 }
 
 void Reducer::start_ready() {

@@ -1,10 +1,10 @@
 #include "csrc/transport/c10d/slab_gather.h"
 
-#include <ATen/ops/_foreach_copy.h>
 #include <ATen/ops/split_with_sizes_copy.h>
 #include <c10/util/accumulate.h>
 
 #include "csrc/compat/c10d.h"
+#include "csrc/compat/foreach.h"
 
 namespace lazyshard {
 
@@ -74,9 +74,7 @@ void SlabGather::run_through_slab() const {
     }
   }
   for (size_t kind = 0; kind < targets.size(); ++kind) {
-    if (!targets[kind].empty()) {
-      at::_foreach_copy_(targets[kind], sources[kind], /*non_blocking=*/true);
-    }
+    compat::copy_each(targets[kind], sources[kind]);
   }
   all_gather(slabs_, slab_);
   at::split_with_sizes_copy_out(wholes, slabs_.view({communicator_->size(), -1}), sizes_, 1);
