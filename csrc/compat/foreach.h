@@ -3,13 +3,23 @@
 #include <ATen/ops/_foreach_copy.h>
 #include <ATen/ops/_foreach_norm.h>
 
+#include <map>
+
 // Ops over lists, which take one kernel on CUDA if the tensors are alike.
 
 namespace lazyshard::compat {
 
+// It groups them by their dtypes, since older kernels take a list's first for all.
 inline void copy_each(at::TensorList targets, at::TensorList sources) {
-  if (!targets.empty()) {
-    at::_foreach_copy_(targets, sources, /*non_blocking=*/true);
+  std::map<std::pair<c10::ScalarType, c10::ScalarType>, std::array<std::vector<at::Tensor>, 2>>
+      groups;
+  for (size_t index = 0; index < targets.size(); ++index) {
+    auto& [to, from] = groups[{targets[index].scalar_type(), sources[index].scalar_type()}];
+    to.push_back(targets[index]);
+    from.push_back(sources[index]);
+  }
+  for (const auto& [dtypes, lists] : groups) {
+    at::_foreach_copy_(lists[0], lists[1], /*non_blocking=*/true);
   }
 }
 

@@ -72,6 +72,15 @@ Mesh::~Mesh() {
   }
 }
 
+bool Mesh::is_within(std::vector<int> ranks) {
+  std::ranges::sort(ranks);
+  return std::ranges::all_of(channels(), [&](const Channel* channel) {
+    return std::ranges::all_of(channel->peers(), [&](int peer) {
+      return std::ranges::binary_search(ranks, channel->global_rank(peer));
+    });
+  });
+}
+
 void Mesh::start() {
   for (Channel* channel : channels()) {
     channel->start();

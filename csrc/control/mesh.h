@@ -33,6 +33,8 @@ class Mesh {
   int size() const { return row_.channel.size() * column_.channel.size(); }
   bool is_first() const { return row_.channel.rank() == 0 && column_.channel.rank() == 0; }
   bool is_replicated() const { return column_.channel.size() > 1; }
+  // Whether this rank's row and column are among those global ranks.
+  bool is_within(std::vector<int> ranks);
 
   // Starts to listen, once the channels have their subscribers.
   void start();

@@ -32,7 +32,7 @@ void OfferTree::send(const Neighbour& to, Step step, uint64_t subject, Among amo
                                .epoch = decisions_,
                                .number = static_cast<int64_t>(step),
                                .words = {static_cast<int64_t>(subject), static_cast<int64_t>(among),
-                                         numbers[0], numbers[1], numbers[2]}});
+                                         numbers[0], numbers[1], numbers[2], numbers[3]}});
   } catch (const c10::Error&) {  // Its loss is on record, and ends every wait.
   }
 }
@@ -92,7 +92,7 @@ void OfferTree::report(uint64_t subject, Stall stall) {
   if (stalls_.contains(subject) || !reported_.insert(subject).second) {
     return;
   }
-  const Numbers numbers{stall.position, stall.barriers, stall.progress};
+  const Numbers numbers{stall.position, stall.barriers, stall.progress, stall.weight};
   if (is_root(Among::kRow)) {
     announce(Step::kStall, subject, Among::kRow, numbers);
   } else {
@@ -116,7 +116,7 @@ void OfferTree::announce(Step step, uint64_t subject, Among among, Numbers numbe
     }
   }
   if (step == Step::kStall) {
-    stalls_[subject] = {numbers[0], numbers[1], numbers[2]};
+    stalls_[subject] = {numbers[0], numbers[1], numbers[2], numbers[3]};
     events_.push_back({Event::Kind::kStalled, subject});
     return;
   }
@@ -145,7 +145,7 @@ void OfferTree::handle(const Channel& channel, int source, const Message& messag
   const auto from = static_cast<int>(child - children_.begin());
   const auto subject = static_cast<uint64_t>(message.words[0]);
   const Among among = message.words[1] == 0 ? Among::kRow : Among::kMesh;
-  const Numbers numbers{message.words[2], message.words[3], message.words[4]};
+  const Numbers numbers{message.words[2], message.words[3], message.words[4], message.words[5]};
   const bool is_current = message.epoch == decisions_;
   switch (step) {
     case Step::kOffer:
@@ -156,7 +156,7 @@ void OfferTree::handle(const Channel& channel, int source, const Message& messag
       break;
     case Step::kReport:
       if (is_current) {
-        report(subject, {numbers[0], numbers[1], numbers[2]});
+        report(subject, {numbers[0], numbers[1], numbers[2], numbers[3]});
       }
       break;
     case Step::kObject:

@@ -28,6 +28,7 @@ class OfferTree {
     int64_t position;
     int64_t barriers;
     int64_t progress;
+    int64_t weight;
   };
   // Why the ranks will not meet over it.
   enum class Objection : uint8_t { kWaitsForAnother, kAhead, kSilent };
@@ -68,7 +69,7 @@ class OfferTree {
     kStall,
     kRefuse,
   };
-  using Numbers = std::array<int64_t, 3>;
+  using Numbers = std::array<int64_t, 4>;
   struct Neighbour {
     Channel* channel;
     int rank;

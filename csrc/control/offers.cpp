@@ -17,6 +17,12 @@ Turn& turn() {
   return *instance;
 }
 
+// Counts that may differ between ranks meet again at a multiple of this.
+int64_t count_on(int64_t count, bool is_of_all) {
+  constexpr int64_t kStride = 1 << 20;
+  return round_up(count + 1, is_of_all ? kStride : 1);
+}
+
 }  // namespace
 
 struct Offers::Offer {
@@ -27,6 +33,7 @@ struct Offers::Offer {
   std::optional<c10::Device> device;
   std::optional<std::chrono::milliseconds> patience;  // Without any, it is never declined.
   Launch launch;                                      // It holds the operands.
+  int64_t weight = 0;
 
   State state = State::kHeldBack;
   OfferTree::Window window{};
@@ -71,6 +78,11 @@ class Offers::Waiting final : public Transfer {
     return is_decided_ && offer_->transfer ? offer_->transfer->awaited_rank() : -1;
   }
   void insist() override { insists_ = true; }
+  void withdraw() override {
+    const std::lock_guard lock(offers_.monitor_->mutex);
+    offer_->is_refused = offer_->patience.has_value();
+    offers_.update();
+  }
   StreamPoint end() const override { return offer_->transfer ? offer_->transfer->end() : nullptr; }
   bool was_declined() const override { return offer_->state == Offer::State::kDeclined; }
 
@@ -114,11 +126,11 @@ Offers::Offers(Channel& row, Channel& column) : row_(row), tree_(row, column) {
   }
 }
 
-TransferPtr Offers::propose(uint64_t subject, std::chrono::milliseconds patience,
+TransferPtr Offers::propose(Proposal proposal, std::chrono::milliseconds patience,
                             std::optional<c10::Device> device, Launch launch) {
   patience = std::min(patience, row_.timeout() / 2);
-  return make(
-      std::make_shared<Offer>(Offer{subject, Among::kRow, device, patience, std::move(launch)}));
+  return make(std::make_shared<Offer>(
+      Offer{proposal.subject, Among::kRow, device, patience, std::move(launch), proposal.weight}));
 }
 
 TransferPtr Offers::require(Among among, c10::Device device, Launch launch) {
@@ -224,14 +236,14 @@ void Offers::restate(Offer& offer) {
 }
 
 void Offers::judge_stalls() {
-  bool is_stalled = false;
+  std::optional<std::pair<int64_t, uint64_t>> awaited;
   for (const auto& [subject, offer] : open_) {
     if (offer->is_stalled_gather()) {
-      is_stalled = true;
+      awaited = {offer->weight, subject};
       if (std::chrono::steady_clock::now() - *offer->stalled_since > *offer->patience) {
         return tree_.object(subject, Objection::kSilent);
       }
-      tree_.report(subject, {offer->window.first, barriers_, progress_});
+      tree_.report(subject, {offer->window.first, barriers_, progress_, offer->weight});
     }
   }
   for (const auto& [subject, stall] : tree_.stalls()) {
@@ -244,8 +256,9 @@ void Offers::judge_stalls() {
     if (at_barrier_ || progress_ > stall.progress) {
       return tree_.object(subject, Objection::kAhead);
     }
-    if (is_stalled) {
-      return tree_.object(subject, Objection::kWaitsForAnother);
+    if (awaited) {  // Both ranks name the same.
+      return tree_.object(std::min(*awaited, std::pair(stall.weight, subject)).second,
+                          Objection::kWaitsForAnother);
     }
   }
 }
@@ -269,7 +282,7 @@ void Offers::quiet_all() {
   }
 }
 
-void Offers::give_up_turn() {
+void Offers::give_up_turn(bool is_of_all) {
   const auto is_quiet = [&] {
     return monitor_->launching == 0 && std::ranges::all_of(open_, [](const auto& entry) {
              return !entry.second->is_ordered() || entry.second->state == Offer::State::kHeldBack;
@@ -279,22 +292,25 @@ void Offers::give_up_turn() {
     std::unique_lock lock(monitor_->mutex);
     has_turn_ = false;
     update();
-    return row_.watchdog().failed() || monitor_->changed.wait_for(lock, kTick, is_quiet);
+    return row_.watchdog().is_stopped() || monitor_->changed.wait_for(lock, kTick, is_quiet);
   });
   if (uses_device_) {
     const WithoutGil released;
     row_.await(quiet, "to withdraw its offers", /*tolerated=*/Fault::kLoss);
   }
-  ++position_;
-  count_progress();
+  {
+    const std::lock_guard lock(monitor_->mutex);
+    position_ = count_on(position_, is_of_all);
+  }
+  count_progress(is_of_all);
 }
 
-void Offers::suspend() {
+void Offers::suspend(bool is_of_all) {
   {
     const std::lock_guard lock(monitor_->mutex);
     ++suspensions_;
   }
-  give_up_turn();
+  give_up_turn(is_of_all);
 }
 
 void Offers::end_suspension() {
@@ -302,9 +318,9 @@ void Offers::end_suspension() {
   --suspensions_;
 }
 
-void Offers::count_progress() {
+void Offers::count_progress(bool is_of_all) {
   const std::lock_guard lock(monitor_->mutex);
-  ++progress_;
+  progress_ = count_on(progress_, is_of_all);
   apart_ = apart_ == Objection::kAhead ? Objection::kWaitsForAnother : apart_;
   update();
 }
@@ -325,7 +341,7 @@ void Offers::pass_barrier() {
 
 void Offers::begin_epoch(int64_t epoch) {
   const std::lock_guard lock(monitor_->mutex);
-  position_ = epoch << 32U;
+  position_ = (epoch % (1 << 16)) << 44U;  // Those of different epochs are never compared.
   update();
 }
 

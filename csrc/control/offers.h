@@ -21,6 +21,14 @@
 
 namespace lazyshard {
 
+// A gather that this rank would like to make with the others.
+struct Proposal {
+  uint64_t subject;
+  // Of two that ranks wait for, the lighter is declined: the one that is less likely to be every
+  // rank's, or that comes earlier, so that its rank catches up.
+  int64_t weight = 0;
+};
+
 // This rank's offers to one mesh. Safe to use from any thread.
 class Offers {
  public:
@@ -33,13 +41,14 @@ class Offers {
   // commit does, so it must not block.
   //
   // A gather along the row. Null if it is declined at once.
-  TransferPtr propose(uint64_t subject, std::chrono::milliseconds patience,
+  TransferPtr propose(Proposal proposal, std::chrono::milliseconds patience,
                       std::optional<c10::Device> device, Launch launch);
   // A collective that all ranks make in the same order.
   TransferPtr require(Among among, c10::Device device, Launch launch);
 
   // Around the call of one of the program's own collectives on a device.
-  void suspend();
+  // One that `is_of_all` the ranks makes up for any before it that only some have made.
+  void suspend(bool is_of_all);
   void end_suspension();
   // Before the engine itself uses a communicator of the program's.
   static void quiet_all();
@@ -53,7 +62,7 @@ class Offers {
 
   // This rank has come to something that all do in the same order: a write, or a collective of the
   // engine's or the program's.
-  void count_progress();
+  void count_progress(bool is_of_all = false);
   void reach_barrier();
   void pass_barrier();
   void begin_epoch(int64_t epoch);
@@ -74,7 +83,7 @@ class Offers {
 
   TransferPtr make(const std::shared_ptr<Offer>& offer);
   void take_turn();
-  void give_up_turn();
+  void give_up_turn(bool is_of_all = false);
 
   // These need the lock.
   void update();

@@ -48,7 +48,12 @@ void Teardown::after_failure(const std::string& reason) {
   end_of_grace_ = std::chrono::steady_clock::now() + grace_;
   for (const CommunicatorPtr& communicator : communicators_) {
     communicator->give_up(reason);
-    in_background(communicator, std::bind_front(abort_if_busy_at, end_of_grace_));
+    in_background(communicator, [was_busy = was_busy_, time = end_of_grace_](Communicator& each) {
+      if (each.is_busy()) {
+        *was_busy = true;
+        abort_if_busy_at(time, each);
+      }
+    });
   }
 }
 

@@ -19,11 +19,14 @@ class Teardown {
 
   void add(CommunicatorPtr communicator);
 
-  // Returns at once. The communicators that are still busy after the grace are aborted. The rest
-  // are left until close(): an abort frees memory, which waits for the program's own kernels.
+  // For a job that has stopped. Returns at once. The communicators that are still busy after the
+  // grace are aborted. The rest are left until close(): an abort frees memory, which waits for the
+  // program's own kernels.
   void after_failure(const std::string& reason);
   // From then on, a collective that ends may have left anything in its outputs.
   bool may_have_aborted() const { return may_have_aborted_; }
+  // Whether any was running then.
+  bool was_busy() const { return *was_busy_; }
 
   // Shuts them down if all ranks do so `together`, or else aborts them. Waits a while for that.
   void close(bool together);
@@ -34,6 +37,7 @@ class Teardown {
   std::vector<CommunicatorPtr> communicators_;
   std::chrono::steady_clock::time_point end_of_grace_;
   std::atomic<bool> may_have_aborted_ = false;
+  const std::shared_ptr<std::atomic<bool>> was_busy_ = std::make_shared<std::atomic<bool>>();
 };
 
 }  // namespace lazyshard

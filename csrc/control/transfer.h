@@ -39,6 +39,8 @@ class Transfer {
   // The caller cannot go on without it, so it no longer waits for the program's own collectives to
   // catch up with the other ranks'. See Note [Offers].
   virtual void insist() {}
+  // Nobody needs it. If it is an offer that is still open, it is declined. For any thread.
+  virtual void withdraw() {}
 
   // Once it is complete: where it ends on the device, and whether it was an offer that lapsed.
   virtual StreamPoint end() const { return nullptr; }

@@ -88,7 +88,9 @@ void Watchdog::spread(const std::string& reason, Fault fault, const Channel* hea
   if (!record(reason, fault)) {
     return;
   }
-  teardown_.after_failure(reason);
+  if (fault > kReadable) {  // Until then every collective ends by itself, with the right values.
+    teardown_.after_failure(reason);
+  }
   for (Channel* channel : channels_) {
     if (channel != heard_on) {
       channel->post_to_all(

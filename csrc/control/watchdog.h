@@ -44,6 +44,9 @@ class Watchdog {
   // stale, and another rank may have let the streams go on before this one has heard why.
   void confirm(Fault tolerated);
 
+  // Whether a collective was running when the job stopped, and so may have left anything.
+  bool has_cut_collective() const { return teardown_.was_busy(); }
+
   // Marks the job as broken, here and on every other rank. The first reason stands.
   void report(const std::string& reason, Fault fault = Fault::kLoss) noexcept;
   [[noreturn]] void fail(const std::string& reason, Fault fault = Fault::kLoss);

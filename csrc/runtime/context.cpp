@@ -97,13 +97,19 @@ at::Tensor ShardingContext::copy_of(ShardedStorage& storage) {
   }
   runtime_->fences.count_read(shard);
   runtime_->edits.look(&shard);
-  return runtime_->pins.copy_of(shard);
+  at::Tensor copy = runtime_->pins.copy_of(shard);
+  if (size() == 1 && runtime_->mesh.is_replicated() && !is_capturing(shard.device)) {
+    // Nobody is asked for it, but the last step may yet wait for the other rows' gradients.
+    runtime_->channel.await_on_host(mark_stream(shard.device), "for its device", Fault::kLoss);
+    confirm_reads(/*had_failed=*/true);
+  }
+  return copy;
 }
 
 bool ShardingContext::has_failed() const { return runtime_->watchdog.failed(); }
 
 void ShardingContext::confirm_reads(bool had_failed) const {
-  if (size() > 1) {
+  if (size() > 1 || runtime_->watchdog.has_cut_collective()) {
     runtime_->watchdog.confirm(had_failed ? kReadable : Fault::kNone);
   }
 }
@@ -140,7 +146,9 @@ void ShardingContext::record_stream(ShardedStorage& storage, c10::Stream stream)
   if (!storage.meta().offloaded) {
     const auto held = runtime_->lock_to_write();
     const NoDispatchGuard hidden;
-    storage.shard().data().record_stream(stream);
+    if (const Shard& shard = storage.shard(); !(shard.is_at_home() && Unit::is_pulled(shard))) {
+      shard.data().record_stream(stream);
+    }
   }
 }
 

@@ -10,10 +10,11 @@ LocalEdits::LocalEdits(Channel& channel, ShardStore& store) : channel_(channel),
   channel.subscribe(Message::Type::kEdited, [this](int source, const Message&) { hear(source); });
 }
 
-void LocalEdits::watch(const ShardPtr& shard, const at::Tensor& alias) {
+void LocalEdits::watch(const ShardPtr& shard, const at::Tensor& alias, std::shared_ptr<void> loan) {
   look(shard.get());
   aliases_.push_back({shard, alias.storage().getWeakStorageImpl(), shard->data(),
-                      fingerprint(shard->data()), alias.unsafeGetTensorImpl()->version_counter()});
+                      fingerprint(shard->data()), alias.unsafeGetTensorImpl()->version_counter(),
+                      std::move(loan)});
   busy_ = true;
 }
 

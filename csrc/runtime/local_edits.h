@@ -9,6 +9,9 @@
 // pointer, past every counter. So its memory is hashed when it is handed out, and again before each
 // use of its tensor, each fence and each collective of the program's own. After a change every rank
 // forgets what it has cached. The others hear of it at the fence, or before that collective starts.
+//
+// A peer's device may copy from a home long after its host has passed a barrier. So there the alias
+// is of a copy, which the store lends.
 
 namespace lazyshard {
 
@@ -17,8 +20,8 @@ class LocalEdits {
  public:
   LocalEdits(Channel& channel, ShardStore& store);
 
-  // `alias` has a storage of its own, over the present data of `shard`.
-  void watch(const ShardPtr& shard, const at::Tensor& alias);
+  // `alias` has a storage of its own, over the present data of `shard`. `loan` lasts as long.
+  void watch(const ShardPtr& shard, const at::Tensor& alias, std::shared_ptr<void> loan);
 
   // Looks for edits to `shard`, or to any if that is null, and acts on those that peers announced.
   // Fails the job on an edit through an alias that a write has left behind.
@@ -42,6 +45,7 @@ class LocalEdits {
     at::Tensor data;
     uint64_t hash;
     c10::VariableVersion writes;  // One may leave the bytes as they were, and still be lost.
+    std::shared_ptr<void> loan;
     uint32_t writes_seen = 0;
   };
 

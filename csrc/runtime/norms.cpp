@@ -54,7 +54,7 @@ std::vector<Statistic> gather_norms(Runtime& runtime, Transport& transport, Stor
     const std::vector<GatherPart> parts{
         {ChunkLayout(ranks * norms.numel(), ranks), norms, 0, norms.scalar_type()}};
     const TransferPtr transfer =
-        subject ? transport.offer_gather(*subject, parts, all) : transport.all_gather(parts, all);
+        subject ? transport.offer_gather({*subject}, parts, all) : transport.all_gather(parts, all);
     if (transfer) {
       runtime.lock.while_waiting(
           [&] { runtime.channel.await(*transfer, "for the parts of a norm"); });
@@ -92,6 +92,21 @@ std::vector<Statistic> try_norms_together(Runtime& runtime, StoredShards shards,
                       mix(*subject, std::bit_cast<uint64_t>(order)));
 }
 
+// Where a rank can copy the parameters by itself, it need not wait to learn what the others want.
+std::vector<Statistic> try_norms_alone(Runtime& runtime, std::span<Shard* const> shards,
+                                       double order) {
+  std::vector<Statistic> norms;
+  if (std::ranges::all_of(shards,
+                          [&](const Shard* shard) { return runtime.gathers.can_pull(*shard); })) {
+    for (Shard* shard : shards) {
+      const at::Tensor whole = runtime.gathers.read_alone(*shard, /*keeps=*/false);
+      norms.push_back(
+          {0, partial_norm(whole.view(shard->dtype), order), mark_stream(shard->device)});
+    }
+  }
+  return norms;
+}
+
 std::vector<Statistic> on_host(const std::vector<double>& norms) {
   std::vector<Statistic> statistics(norms.size());
   for (size_t index = 0; index < norms.size(); ++index) {
@@ -111,8 +126,8 @@ std::vector<Statistic> read_norms(Runtime& runtime, std::span<Shard* const> shar
       unknown.push_back(shard);
     }
   }
-  std::vector<Statistic> answers;
-  if (!unknown.empty()) {
+  std::vector<Statistic> answers = try_norms_alone(runtime, unknown, order);
+  if (answers.empty() && !unknown.empty()) {
     answers = try_norms_together(runtime, std::vector<StoredShard*>(unknown.begin(), unknown.end()),
                                  order);
   }

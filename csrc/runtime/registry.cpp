@@ -115,10 +115,10 @@ std::shared_ptr<ShardingContext> context_for(const Groups& groups, c10::Device d
   return context;
 }
 
-std::vector<std::shared_ptr<ShardingContext>> working_contexts() {
+std::vector<std::shared_ptr<ShardingContext>> working_contexts(Fault tolerated) {
   std::vector<std::shared_ptr<ShardingContext>> contexts;
   for (const auto& entry : registry().snapshot()) {
-    if (!entry.context->runtime().watchdog.failed()) {
+    if (entry.context->runtime().watchdog.fault() <= tolerated) {
       contexts.push_back(entry.context);
     }
   }

@@ -137,19 +137,23 @@ std::string first_text_at(ShardingContext& context, const std::string& topic,
 ProgramsCall::ProgramsCall(c10d::ProcessGroup& group, std::string_view op, Kind kind,
                            bool on_device)
     : ProgramsCall() {
-  for (const auto& context : working_contexts()) {
+  const bool is_collective = kind == Kind::kCollective;
+  const auto ranks = [&] { return global_ranks_of(group); };
+  for (const auto& context : working_contexts(kReadable)) {  // A failed one may have offers open.
     Runtime& runtime = context->runtime();
-    if (kind == Kind::kCollective) {
-      runtime.fences.before_collective(op, [&] { return global_ranks_of(group); });
+    if (is_collective && !runtime.watchdog.failed()) {
+      runtime.fences.before_collective(op, ranks);
     }
     if (group.getSize() == 1) {
       continue;
     }
+    const bool is_of_all =
+        is_collective && group.getSize() >= runtime.mesh.size() && runtime.mesh.is_within(ranks());
     if (on_device) {
       suspended_.push_back(context);
-      runtime.mesh.offers().suspend();
-    } else if (kind == Kind::kCollective && runtime.mesh.order().is_fence_thread()) {
-      runtime.mesh.offers().count_progress();  // Another thread's keep their own time.
+      runtime.mesh.offers().suspend(is_of_all);
+    } else if (is_collective && runtime.mesh.order().is_fence_thread()) {
+      runtime.mesh.offers().count_progress(is_of_all);  // Another thread's keep their own time.
     }
   }
 }

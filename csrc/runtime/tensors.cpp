@@ -58,18 +58,25 @@ at::Tensor local_elements(const at::Tensor& sharded, bool watched) {
   ShardingContext& context = storage.context();
   const auto held = context.runtime().lock_to_write();
   const NoDispatchGuard hidden;
-  const Shard& shard = storage.shard();
+  Shard& shard = storage.shard();
   const c10::InferenceMode countable(false);
+  std::shared_ptr<void> loan;
   at::Tensor local;
   {
     const NoDispatchGuard still_hidden;  // Leaving inference mode brings autograd's keys back.
+    if (watched && Unit::is_pulled(shard) && !shard.is_being_written()) {
+      loan = context.runtime().store.lend(shard);
+    }
     local = shaped_as_chunk(alias(span_of(shard.data()), shard.dtype, shard.data()), shard.layout,
                             context.rank());
   }
   if (watched) {
     const NoDispatchGuard still_hidden;
     local.unsafeGetTensorImpl()->set_version_counter(c10::VariableVersion(0));
-    context.runtime().edits.watch(storage.shared_shard(), local);
+    context.runtime().edits.watch(storage.shared_shard(), local, std::move(loan));
+  }
+  if (!shard.device.is_cpu()) {  // A step may have run on gradients that a failure left stale.
+    context.confirm_reads(/*had_failed=*/true);
   }
   return local;
 }

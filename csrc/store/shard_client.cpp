@@ -103,11 +103,12 @@ std::vector<double> ShardClient::norms(StoredShards shards, double order) {
                         static_cast<int64_t>(length * sizeof(double))});
     }
   });
-  for (int64_t index = 0; index < count; ++index) {
+  for (int64_t index = 0; index < count; ++index) {  // On the CPU, to get its server's bits.
     wait_for(mine[index].written);
     partial[channel_.rank() * count + index] =
-        order == ReadRequest::kVersionsOnly ? 0
-                                            : partial_norm(mine[index].data, order).item<double>();
+        order == ReadRequest::kVersionsOnly
+            ? 0
+            : partial_norm(mine[index].data.cpu(), order).item<double>();
   }
   channel_.await(exchange, "for the parts of a norm", tolerated);
 

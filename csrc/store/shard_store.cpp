@@ -13,8 +13,12 @@ constexpr size_t kJournalLimit = 1 << 16;
 }  // namespace
 
 void ShardStore::return_home(StoredShard& shard) {
-  if (shard.has_home() && !shard.is_at_home()) {
+  if (shard.has_home() && !shard.is_home_current()) {
     shard.home_.copy_(shard.now_.data);
+    shard.home_generation_ = shard.generation_;
+    if (!shard.loan_.expired()) {
+      return;
+    }
     shard.now_.data = shard.home_;
     shard.now_.written = mark_stream(shard.now_.data.device());
   }
@@ -111,6 +115,7 @@ void ShardStore::begin_write(StoredShards shards, std::string_view op, bool in_p
         shard.retired_.push_back(shard.now_);
         shard.now_.data = std::move(copies[item]);
         shard.read_ = false;
+        shard.loan_.reset();
       }
       shard.written_ = shard.writing_ = true;
       shard.history_before_ = shard.now_.version.history;
@@ -142,21 +147,25 @@ void ShardStore::expect_alike(const StoredShard& shard, std::string_view what, u
 }
 
 uint64_t ShardStore::device_hash(std::span<const Snapshot> snapshots) {
-  std::vector<DeviceHash> due;
-  {
-    const std::lock_guard lock(mutex_);
-    int64_t count = 0;
-    for (const Snapshot& snapshot : snapshots) {
-      count = std::max(count, snapshot.device_hashes - compared_hashes_);
+  std::unique_lock lock(mutex_);
+  const int64_t compared = compared_hashes_;
+  int64_t count = 0;
+  for (const Snapshot& snapshot : snapshots) {
+    count = std::max(count, snapshot.device_hashes - compared);
+  }
+  // A fence that ends meanwhile has compared them itself.
+  while (compared == compared_hashes_ && std::ssize(running_hashes_) <= count) {
+    const size_t known = running_hashes_.size();
+    const DeviceHash next = device_hashes_[known - 1];
+    lock.unlock();
+    next.copied->synchronize();
+    const uint64_t hash = fingerprint(next.bytes);
+    lock.lock();
+    if (compared == compared_hashes_ && known == running_hashes_.size()) {
+      running_hashes_.push_back(mix(running_hashes_.back(), hash));
     }
-    due.assign(device_hashes_.begin(), device_hashes_.begin() + count);
   }
-  uint64_t hash = 0;
-  for (const DeviceHash& one : due) {
-    one.copied->synchronize();
-    hash = mix(hash, fingerprint(one.bytes));
-  }
-  return hash;
+  return compared == compared_hashes_ ? running_hashes_[count] : 0;
 }
 
 StreamPoint ShardStore::last_device_hash() const {
@@ -216,7 +225,22 @@ void ShardStore::release(StoredShard& shard) {
 void ShardStore::move_home(StoredShard& shard, at::Tensor home) {
   const std::lock_guard lock(mutex_);
   shard.home_ = std::move(home);
+  shard.loan_.reset();
   return_home(shard);
+}
+
+std::shared_ptr<void> ShardStore::lend(StoredShard& shard) {
+  const at::Tensor copy = shard.is_at_home() ? shard.home_.clone() : at::Tensor();
+  std::shared_ptr<void> loan = shard.loan_.lock();
+  const std::lock_guard lock(mutex_);
+  if (copy.defined()) {
+    shard.now_.data = copy;
+    shard.now_.written = mark_stream(copy.device());
+    shard.home_generation_ = shard.generation_;
+  }
+  loan = loan ? loan : std::make_shared<bool>();
+  shard.loan_ = loan;
+  return loan;
 }
 
 ShardStore::Lookup ShardStore::find(int64_t epoch, int64_t id, Version wanted) {
@@ -255,7 +279,7 @@ ShardStore::Holdings ShardStore::holdings() {
   for (const StoredShardPtr& shard : shards_) {
     holdings.held.push_back(!shard->freed_);
     holdings.away_from_home =
-        holdings.away_from_home || (shard->has_home() && !shard->is_at_home());
+        holdings.away_from_home || (shard->has_home() && !shard->is_home_current());
     holdings.unsettled = holdings.unsettled || (shard->has_home() && !shard->is_settled());
   }
   return holdings;
@@ -288,6 +312,7 @@ void ShardStore::start_epoch() {
   const std::lock_guard lock(mutex_);
   if (std::exchange(comparing_, false)) {
     compared_hashes_ += std::ssize(std::exchange(device_hashes_, {}));
+    running_hashes_.resize(1);
   }
   ++epoch_;
 }

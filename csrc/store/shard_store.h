@@ -62,13 +62,17 @@ class ShardStore final : public WriteLog {
   // Moves a shard's data to `home`. Only between fences, when nobody reads.
   void move_home(StoredShard& shard, at::Tensor home);
 
+  // Moves a shard's data out of its home until the result is dropped, so that it may be edited
+  // while peers copy from there. Fences copy the edits home.
+  std::shared_ptr<void> lend(StoredShard& shard);
+
   // What a peer in `epoch` gets if it asks for that version of that shard.
   Lookup find(int64_t epoch, int64_t id, Version version);
 
   // A rank's side of a fence.
   struct Holdings {
     std::vector<bool> held;  // Whether it still has each shard's tensor, in id order.
-    bool away_from_home;     // Some shard with a home is elsewhere,
+    bool away_from_home;     // Some shard is not at its home,
     bool unsettled;          // or has at least been written since the last fence.
   };
   Holdings holdings();
@@ -125,7 +129,8 @@ class ShardStore final : public WriteLog {
   std::vector<StoredShardPtr> shards_;
   std::vector<Entry> journal_;
   std::vector<DeviceHash> device_hashes_;
-  int64_t compared_hashes_ = 0;  // How many came before those.
+  int64_t compared_hashes_ = 0;              // How many came before those.
+  std::vector<uint64_t> running_hashes_{0};  // Of none, one and more of them, as far as is known.
   bool comparing_ = false;
   int64_t next_id_ = 0;
   uint64_t digest_ = 0;     // Of this epoch's ops and what must be alike,

@@ -48,6 +48,10 @@ class StoredShard : public ShardMeta {
   // A home is a fixed place to which the data returns at each fence.
   bool has_home() const { return home_.defined(); }
   bool is_at_home() const { return now_.data.is_same(home_); }
+  // Whether the home has its values, though the data may be on loan elsewhere.
+  bool is_home_current() const {
+    return is_at_home() || (!loan_.expired() && home_generation_ == generation_);
+  }
   // The whole tensor's 2-norm, while it is known.
   const std::optional<Statistic>& norm() const { return norm_; }
   // For any thread: whether this rank's tensor is gone, and whether it has ever been written.
@@ -61,6 +65,8 @@ class StoredShard : public ShardMeta {
   Snapshot now_;
   std::vector<Snapshot> retired_;
   at::Tensor home_;
+  std::weak_ptr<void> loan_;  // While it lasts, `now_.data` stays where it is.
+  int64_t home_generation_ = -1;
   int64_t settled_version_ = 0;
   uint64_t history_before_ = 0;  // Before the write that is going on.
   int64_t generation_ = 0;

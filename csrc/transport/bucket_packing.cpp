@@ -75,6 +75,9 @@ void pack(std::span<GradSlice> slices, const at::Tensor& bucket, double scale) {
       pack_slice(slices[index], bucket.narrow(1, range.column, range.length), scale);
     }
   }
+  if (column < bucket.size(1)) {  // NCCL can be told to check for NaNs.
+    bucket.slice(1, column).zero_();
+  }
   for (GradSlice& slice : slices) {  // It costs nothing unless the backward has several streams.
     record_current_stream(std::exchange(slice.dense, {}));
   }

@@ -18,7 +18,7 @@ struct GatherLayout {
   // Brings the homes' casts up to date.
   void refresh() {
     for (auto& [shard, offset, dtype, home, generation] : members) {
-      if (home.cast.defined() && shard->is_at_home() &&
+      if (home.cast.defined() && shard->is_home_current() &&
           std::exchange(generation, shard->generation()) != shard->generation()) {
         home.cast.copy_(home.chunk);
       }

@@ -63,7 +63,9 @@ TransferPtr OneHostTransport::pass_around(c10::function_ref<void(uint32_t slot)>
   const uint32_t number = count_rounds() + 1;
   wait_for(collected_[number % collected_.size()]);
   fill(number % kSlots);
+  wait_for(filled_);  // The last round may have begun on another stream, and a counter only rises.
   signals_->post(Signals::kFilled, offers_.position());
+  filled_ = mark_stream(device_);
   const auto round = std::make_shared<Round>(Round{number, std::move(collect)});
   uncollected_.push_back(round);
   if (!device_.is_cpu()) {  // So that it overlaps what the host enqueues next.

@@ -67,6 +67,7 @@ class OneHostTransport : public Transport {
   const std::shared_ptr<Signals> signals_;
   std::deque<std::shared_ptr<Round>> uncollected_;
   std::array<StreamPoint, kReductionsInFlight> collected_;
+  StreamPoint filled_;
   StreamUses writers_;
   uint32_t awaited_writes_ = 0;
 };

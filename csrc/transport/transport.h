@@ -1,6 +1,6 @@
 #pragma once
 
-#include "csrc/control/transfer.h"
+#include "csrc/control/offers.h"
 #include "csrc/store/shard_client.h"
 #include "csrc/transport/gather_layout.h"
 #include "csrc/transport/grad_slice.h"
@@ -64,15 +64,16 @@ class Transport {
   virtual void trim() {}
 
   // Any reader's thread, one rank alone. Copies settled members of `unit` from their homes into
-  // `out`, perhaps changing a target's dtype to its shard's own. Null if it cannot.
+  // `out`, perhaps changing a target's dtype to its shard's own. Only for homes that say where the
+  // peers' are.
   virtual TransferPtr pull(const GatherLayout& /*unit*/, std::span<ReadTarget> /*targets*/,
                            const at::Tensor& /*out*/) {
     return nullptr;
   }
-  // The same, for a gather that happens only if every rank offers that `subject`. See Note
+  // The same, for a gather that happens only if every rank proposes it. See Note
   // [Offers].
   virtual bool takes_offers(Occasion /*occasion*/) const { return false; }
-  virtual TransferPtr offer_gather(uint64_t /*subject*/, const std::vector<GatherPart>& /*parts*/,
+  virtual TransferPtr offer_gather(Proposal /*proposal*/, const std::vector<GatherPart>& /*parts*/,
                                    const at::Tensor& /*out*/) {
     return nullptr;
   }

@@ -29,7 +29,7 @@ TEST(Offers, AreLaunchedEverywhereInOneOrderOrNowhere) {
         };
         if (subject < 20 || random() % 40 > 0) {
           open.push_back(
-              runtime.mesh.offers().propose(subject, std::chrono::seconds(10), at::kCPU, launch));
+              runtime.mesh.offers().propose({subject}, std::chrono::seconds(10), at::kCPU, launch));
         }
         std::this_thread::sleep_for(std::chrono::milliseconds(random() % 50 == 0 ? 15 : 0));
         wait_until_open_are(random() % 3);

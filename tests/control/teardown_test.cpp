@@ -5,6 +5,9 @@
 
 #include <semaphore>
 
+#include "csrc/control/watchdog.h"
+#include "csrc/store/shard_store.h"
+
 namespace lazyshard {
 namespace {
 
@@ -57,10 +60,27 @@ TEST(Teardown, AFailureAbortsTheBusyAndLeavesTheIdleUntilTheEnd) {
   EXPECT_TRUE(teardown.may_have_aborted());
   EXPECT_THROW(idle.launch(), c10::DistError);
   EXPECT_TRUE(busy.backend->aborted.try_acquire_for(std::chrono::seconds(20)));
+  EXPECT_TRUE(teardown.was_busy());
   EXPECT_EQ(idle.backend->aborts, 0);
   teardown.close(/*together=*/true);
   EXPECT_EQ(idle.aborts_and_shutdowns(), std::pair(1, 0));
   EXPECT_EQ(busy.aborts_and_shutdowns(), std::pair(1, 0));
+}
+
+// The weights can be saved after those, and a step that is enqueued needs its gradients whole.
+TEST(Teardown, CtrlCAndADisagreementAbortNothing) {
+  ShardStore log;
+  CollectiveOrder order(log);
+  Teardown teardown(std::chrono::milliseconds(0));
+  Watchdog watchdog(0, order, teardown);
+  const Watched busy(teardown);
+  busy.launch();
+  watchdog.report("rank 1 was interrupted.", Fault::kInterrupt);
+  EXPECT_NO_THROW(busy.launch());
+  EXPECT_FALSE(watchdog.has_cut_collective());
+  watchdog.report("rank 1 is gone.");
+  EXPECT_TRUE(busy.backend->aborted.try_acquire_for(std::chrono::seconds(20)));
+  EXPECT_TRUE(watchdog.has_cut_collective());
 }
 
 TEST(Teardown, OnlyRanksThatCloseTogetherShutDown) {

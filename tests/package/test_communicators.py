@@ -122,14 +122,14 @@ def read_after_a_broken_rule():
         model(x).sum().backward()
     with pytest.raises(dist.DistError, match="backward"):
         optimizer.step() if dist.get_rank() == 1 else model(x).sum().backward()
-    time.sleep(1.5)  # Until the communicators have been aborted.
+    time.sleep(1.5)  # Longer than a communicator may stay busy in a job that has stopped.
     torch.accelerator.synchronize()
     assert_close([p.detach().cpu() for p in model.parameters()], expected, rtol=0, atol=0)
     dist.barrier()
 
 
 @pytest.mark.parametrize("transport", DEVICE_TRANSPORTS)
-def test_the_weights_can_be_read_once_a_broken_rule_has_aborted_the_communicators(transport):
+def test_the_weights_can_be_read_after_a_broken_rule(transport):
     with Ranks(2, "sim") as ranks:
         ranks.run(read_after_a_broken_rule, transport=transport)
 

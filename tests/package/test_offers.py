@@ -125,6 +125,24 @@ def test_no_bucket_waits_behind_a_collective_that_this_rank_has_yet_to_start():
     assert_close(lazyshard.full_tensor(model[0].weight.grad), expected)
 
 
+@on_ranks(2, ["c10d"], "sim")
+def test_a_declined_prefetch_is_requested_behind_the_readers_of_another_stream():
+    model = lazyshard.shard(placed(nn.Sequential(*(nn.Linear(200, 200) for _ in range(6)))))
+    side, biases = torch.Stream(rank_device()), [layer.bias.detach() for layer in model]
+    expected = [lazyshard.full_tensor(bias) for bias in biases]
+    with side:
+        biases[0].clone()
+    biases[1].clone()
+    dist.barrier()
+    if dist.get_rank() == 0:
+        biases[2].clone()  # It prefetches the next unit over what this stream has read.
+        with side:
+            actual = biases[3].clone()
+        torch.accelerator.synchronize()
+        assert_close(actual, expected[3])
+    dist.barrier()
+
+
 def evaluate_while_the_other_sleeps():
     twins = trained_twins(timeout=datetime.timedelta(seconds=2))
     store = dist.group.WORLD.get_group_store()

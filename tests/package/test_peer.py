@@ -50,7 +50,7 @@ def test_auto_takes_it_and_stats_count_what_the_allocator_does_not():
     [
         ("denied", "rank 1 could not map a peer's device memory"),
         ("broken", "rank 1 could not read .* other bytes"),
-        ("silent", "could not read .* a signal did not arrive"),
+        ("silent", "could not read .*a signal did not arrive"),
     ],
 )
 def test_a_failed_probe_makes_every_rank_fall_back_and_say_why(world, fault, reason):
@@ -160,6 +160,70 @@ def test_a_unit_that_one_stream_has_gathered_is_ready_for_another():
             assert_close(actual, expected.up.weight)
 
 
+@on_ranks(2, ["peer", "c10d"], "sim")
+def test_a_lone_norm_is_not_matched_with_one_that_follows_a_collective():
+    weight = lazyshard.shard(Net()).head.weight.detach()
+    expected, total = lazyshard.full_tensor(weight).norm().item(), placed(torch.ones(1))
+    if dist.get_rank() == 0:
+        time.sleep(0.005)
+        assert_close(weight.norm().item(), expected, rtol=1e-5, atol=0)
+    dist.all_reduce(total)
+    assert_close(weight.norm().item(), expected, rtol=1e-5, atol=0)
+
+
+@on_ranks(2, ["peer"], "sim")
+def test_an_edit_of_a_local_shard_does_not_reach_a_read_from_before_a_barrier_of_the_hosts():
+    twins = Twins(("bfloat16",))
+    alias, whole = lazyshard.local_shard(twins.sharded.head.weight), twins.plain.head.weight.data
+    for _ in range(2):
+        before = probe(twins.sharded), probe(twins.plain)
+        dist.all_reduce(torch.ones(1))
+        alias.mul_(2), whole.mul_(2)
+        for _ in range(2):  # The second meeting finds nothing new.
+            torch.ones(1, requires_grad=True).backward()
+        requests = lazyshard.stats(twins.sharded).requests
+        assert_close((before[0], probe(twins.sharded)), (before[1], probe(twins.plain)))
+        assert lazyshard.stats(twins.sharded).requests == requests
+
+
+@on_ranks(2, ["peer"], "sim")
+def test_a_write_on_another_stream_comes_home_before_anyone_reads_there():
+    weight, side = lazyshard.shard(Net()).head.weight.detach(), torch.Stream(rank_device())
+    expected = lazyshard.full_tensor(weight).cpu()
+    for _ in range(20):  # Either rank may be first to read after the fence.
+        side.wait_stream(torch.accelerator.current_stream())
+        with side:
+            weight.add_(1)
+        with torch.enable_grad():
+            leaf = torch.ones(1, requires_grad=True)
+            leaf.register_hook(lambda _: assert_close(weight.cpu(), expected.add_(1)))
+            leaf.backward()
+
+
+def leave_before_a_device_is_done():
+    """Rank 1's last promise is behind a collective with rank 2, which shards nothing."""
+    row, pair = dist.new_group([0, 1]), dist.new_group([1, 2])
+    store, x = dist.group.WORLD.get_group_store(), placed(torch.ones(1))
+    if dist.get_rank() == 2:
+        store.wait(["stepped"])
+        time.sleep(0.5)
+        store.set("joined", "")
+        dist.all_reduce(x, group=pair)
+        return x.item() == 2
+    model = lazyshard.shard(Net(), group=row)
+    if dist.get_rank() == 1:
+        dist.all_reduce(x, group=pair, async_op=True).wait()
+    sgd(model).step()
+    store.set("stepped", "")
+    return _native.leave(False) and store.check(["joined"])
+
+
+@pytest.mark.simulated
+def test_no_rank_leaves_while_a_stream_needs_another():
+    with Ranks(3, "sim") as ranks:
+        assert all(ranks.run(leave_before_a_device_is_done, transport="peer", survivors=range(3)))
+
+
 def train_and_write():
     model = lazyshard.shard(placed(nn.Sequential(*(nn.Linear(200, 200) for _ in range(6)))))
     optimizer, x = sgd(model), placed(torch.ones(200))
@@ -224,7 +288,11 @@ def outlive_a_peer(read):
     assert not sim.take_violations()
 
 
-READS = {"full_tensor": lazyshard.full_tensor, "cpu": torch.Tensor.cpu}
+READS = {
+    "full_tensor": lazyshard.full_tensor,
+    "cpu": torch.Tensor.cpu,
+    "local_shard": lambda weight: (weight.clone(), lazyshard.local_shard(weight)),
+}
 
 
 @pytest.mark.simulated

@@ -52,9 +52,9 @@ TEST(BucketPlan, TakesAboutOneCollectiveForEachBlockOfALargeModel) {
     return plan_buckets(items).size();
   };
   for (const int ranks : {8, 64, 1024}) {
-    EXPECT_EQ(count(ranks, collective_bucket_bytes(block_bytes, ranks)), 83);
+    EXPECT_EQ(count(ranks, collective_bucket_bytes(block_bytes, ranks)), 84);
   }
-  EXPECT_EQ(count(8, ring_bucket_bytes(block_bytes, 8)), 324);
+  EXPECT_EQ(count(8, ring_bucket_bytes(block_bytes, 8)), 328);
 }
 
 }  // namespace lazyshard

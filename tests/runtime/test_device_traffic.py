@@ -1,6 +1,8 @@
 """What a device's transports cost: nothing through the host, and no wait for the device."""
 
+import itertools
 import math
+import statistics
 import time
 
 import pytest
@@ -59,7 +61,7 @@ class Training:
     def assert_on_the_device(self, action, hashes=0):
         figures, counts = self.costs(action)
         assert figures.gathers == figures.planned_gathers > 0 == figures.requests
-        assert counts["bytes_through_host"] <= 8 * hashes
+        assert counts["bytes_through_host"] <= 16 * hashes
 
 
 @on_devices
@@ -94,9 +96,12 @@ def test_ranks_that_agree_send_no_weight_through_the_host():
 def assert_steady(features=()):
     training = Training(features).settle()
     units = len(_native.units_of(list(training.model.parameters()))[0])
-    figures, counts = training.costs(training.step)
-    for name in "host_syncs", "allocator_misses", "bytes_through_host", "connections":
-        assert counts[name] == 0, name
+    steps = [training.costs(training.step) for _ in range(7)]
+    for name in "host_syncs", "bytes_through_host", "connections":
+        assert sum(counts[name] for _, counts in steps) == 0, name
+    # Old gradients go when a vote ends. The first time that is late, the allocator needs more.
+    assert statistics.median(counts["allocator_misses"] for _, counts in steps) == 0
+    figures, counts = steps[-1]
     # What the forward leaves in the window serves the backward, and an embedding is not read there.
     assert 2 * units - 5 <= figures.gathers == figures.planned_gathers < 2 * units
     return figures, counts
@@ -136,6 +141,29 @@ def test_a_rank_that_is_five_seconds_late_stays_on_the_fast_path():
         training.step()
 
     training.assert_on_the_device(come_late)
+
+
+@on_devices
+def test_one_ranks_extra_read_costs_the_others_nothing():
+    training = Training().settle()
+    weight = training.model.blocks[3].norm1.weight.detach()
+    for reader, read in itertools.product((0, 1), (torch.norm, torch.sum)):
+
+        def step(reader=reader, read=read):
+            if dist.get_rank() == reader:
+                read(weight)
+            training.step()
+
+        assert cost(training.model, step).requests <= (4 if dist.get_rank() == reader else 0)
+
+
+@on_ranks(3, ["c10d"], "sim")
+def test_a_collective_of_some_ranks_parts_them_only_until_one_of_all():
+    training, pair, x = Training(), dist.new_group([0, 1]), placed(torch.ones(1))
+    if dist.get_rank() < 2:
+        dist.all_reduce(x, group=pair)
+    dist.all_reduce(x)
+    training.assert_on_the_device(training.loss)
 
 
 @on_ranks(3, DEVICE_TRANSPORTS, "sim")

@@ -4,10 +4,12 @@
 #include "csrc/device/peer_driver.h"
 
 #include <torch/library.h>
+#include <unistd.h>
 
 #include <bit>
 #include <cstring>
 #include <list>
+#include <map>
 #include <thread>
 
 #include "arenas.h"
@@ -22,6 +24,7 @@ using lazyshard::Span;
 struct Signal {
   struct Post {
     std::atomic<uint32_t> count;
+    pid_t process;
     size_t size;
     std::array<SharedMoment, 500> clock;
   };
@@ -126,10 +129,15 @@ class Driver final : public lazyshard::PeerDriver {
     ++counts().launches;
     Signal& signal = as_signal(address);
     const Launch launch("a post", current_stream());
+    if (const Clock last = swap_own_clock(&signal, count, launch.clock);
+        count > 1 && !launch.clock.covers(last)) {
+      violation("signal race: a post may land before the one before it. A wait is missing.");
+    }
     const std::vector<SharedMoment> clock = share(launch.clock);
     Signal::Post& post = signal.posts[count % signal.posts.size()];
     TORCH_CHECK(clock.size() <= post.clock.size(), "sim: too many streams have used arenas");
     post.size = std::ranges::copy(clock, post.clock.begin()).out - post.clock.begin();
+    post.process = getpid();
     post.count = count;
     if (fault != "silent") {
       pending_.add(&signal, [&signal, launch, count] {
@@ -155,6 +163,9 @@ class Driver final : public lazyshard::PeerDriver {
     Clock clock;
     for (const SharedMoment moment : std::span(post.clock).first(post.size)) {
       clock.include(localize(moment));
+    }
+    if (post.process == getpid()) {
+      clock.merge(own_clock(&signal, count));
     }
     order_after(current_stream(), clock);
     if (!signal.has_reached(count)) {
@@ -185,7 +196,22 @@ class Driver final : public lazyshard::PeerDriver {
   }
 
  private:
+  // The whole clocks of this process's posts.
+  Clock own_clock(Signal* signal, uint32_t count) {
+    const std::lock_guard lock(mutex_);
+    return own_clocks_[{signal, count % signal->posts.size()}];
+  }
+  // Returns that of the post before.
+  Clock swap_own_clock(Signal* signal, uint32_t count, const Clock& clock) {
+    Clock last = own_clock(signal, count - 1);
+    const std::lock_guard lock(mutex_);
+    own_clocks_[{signal, count % signal->posts.size()}] = clock;
+    return last;
+  }
+
   Pending pending_;
+  std::mutex mutex_;
+  std::map<std::pair<Signal*, size_t>, Clock> own_clocks_;
 };
 
 Driver& driver() {

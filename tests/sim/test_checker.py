@@ -215,6 +215,7 @@ def _cross_communicators():
         pytest.raises(RuntimeError, match="hang.*all_reduce.*behind all_reduce"),
     ):
         torch.accelerator.synchronize()
+    sim.take_violations()
 
 
 def test_collectives_in_different_orders_hang_even_on_different_communicators():

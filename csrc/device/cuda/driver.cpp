@@ -38,11 +38,12 @@ void map_handle(c10::Device device, Span place, CUmemGenericAllocationHandle han
   }
 }
 
-// False, with nothing done, before CUDA 12.8.
+// False before CUDA 12.8, and if the driver refuses.
 bool try_copy_batch([[maybe_unused]] std::span<const PeerDriver::Copy> copies,
                     [[maybe_unused]] CUstream stream) {
 #if CUDA_VERSION >= 12080
-  if (LAZYSHARD_FIND(cuMemcpyBatchAsync) == nullptr) {
+  const auto copy_batch = LAZYSHARD_FIND(cuMemcpyBatchAsync);
+  if (copy_batch == nullptr) {
     return false;
   }
   std::vector<CUdeviceptr> targets;
@@ -58,14 +59,13 @@ bool try_copy_batch([[maybe_unused]] std::span<const PeerDriver::Copy> copies,
   attributes.flags = CU_MEMCPY_FLAG_PREFER_OVERLAP_WITH_COMPUTE;
   size_t first = 0;
 #if CUDA_VERSION >= 13000
-  LAZYSHARD_CALL(cuMemcpyBatchAsync, targets.data(), sources.data(), sizes.data(), sizes.size(),
-                 &attributes, &first, 1, stream);
+  return copy_batch(targets.data(), sources.data(), sizes.data(), sizes.size(), &attributes, &first,
+                    1, stream) == CUDA_SUCCESS;
 #else
   size_t failed = 0;
-  LAZYSHARD_CALL(cuMemcpyBatchAsync, targets.data(), sources.data(), sizes.data(), sizes.size(),
-                 &attributes, &first, 1, &failed, stream);
+  return copy_batch(targets.data(), sources.data(), sizes.data(), sizes.size(), &attributes, &first,
+                    1, &failed, stream) == CUDA_SUCCESS;
 #endif
-  return true;
 #else
   return false;
 #endif

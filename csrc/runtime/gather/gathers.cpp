@@ -43,6 +43,11 @@ bool Gathers::can_view(const Shard& shard) const {
          (shard.is_settled() || (channel_.size() == 1 && shard.is_at_home()));
 }
 
+bool Gathers::can_pull(const Shard& shard) const {
+  return Unit::is_pulled(shard) && shard.is_settled() && !epoch_.writes_in_place() &&
+         !must_request();
+}
+
 // A member that an op is reading cannot be replaced with another dtype.
 bool Gathers::fits_cache(const Shard& shard, c10::ScalarType dtype) const {
   const Unit* unit = shard.gather.unit;
@@ -64,17 +69,8 @@ void Gathers::count(std::span<const ReadTarget> targets, bool is_request,
   }
 }
 
-TransferPtr Gathers::try_pull(const Unit& unit, std::span<ReadTarget> targets,
-                              const at::Tensor& out) const {
-  const auto is_settled = [](const ReadTarget& target) { return target.shard->is_settled(); };
-  if (epoch_.writes_in_place() || !std::ranges::all_of(targets, is_settled)) {
-    return nullptr;
-  }
-  return unit.transport->pull(unit.layout, targets, out);
-}
-
-TransferPtr Gathers::try_offer(Transport& transport, std::span<const ReadTarget> targets,
-                               const at::Tensor& out) {
+TransferPtr Gathers::try_offer(Transport& transport, int64_t weight,
+                               std::span<const ReadTarget> targets, const at::Tensor& out) {
   const std::optional<uint64_t> subject = client_.subject_of(targets);
   if (!subject) {
     return nullptr;
@@ -83,7 +79,7 @@ TransferPtr Gathers::try_offer(Transport& transport, std::span<const ReadTarget>
   for (const auto& [shard, offset, dtype] : targets) {
     parts.push_back({shard->layout, shard->data(), offset, dtype});
   }
-  return transport.offer_gather(*subject, parts, out);
+  return transport.offer_gather({*subject, weight}, parts, out);
 }
 
 TransferPtr Gathers::ask_owners(std::span<const ReadTarget> targets, const at::Tensor& out,
@@ -107,9 +103,9 @@ at::Tensor Gathers::read_alone(Shard& shard, bool keeps) {
 
   TransferPtr transfer;
   if (offers) {
-    transfer = try_offer(*transport, target, buffer);
-  } else if (unit != nullptr && unit->contains(shard) && !must_request()) {
-    transfer = try_pull(*unit, target, buffer);
+    transfer = try_offer(*transport, /*weight=*/0, target, buffer);
+  } else if (can_pull(shard)) {
+    transfer = transport->pull(unit->layout, target, buffer);
   }
   if (transfer) {
     lock_.while_waiting([&] {
@@ -144,7 +140,7 @@ void Gathers::note_contents(CacheEntry& entry, bool are_valid) {
   }
 }
 
-void Gathers::start(Unit& unit, Occasion occasion) {
+void Gathers::start(Unit& unit, std::optional<size_t> step) {
   CacheEntry& entry = unit.entry;
   const auto& members = unit.layout.members;
   entry.targets.clear();
@@ -160,9 +156,15 @@ void Gathers::start(Unit& unit, Occasion occasion) {
   const ProfilerScope gathering("gather", unit.name);
   channel_.watchdog().check(kReadable);
   unit.cache->streams().overtake(unit.layout.device());
-  TransferPtr transfer = try_pull(unit, entry.targets, entry.buffer);
-  if (!transfer && unit.transport->takes_offers(occasion)) {
-    transfer = try_offer(*unit.transport, entry.targets, entry.buffer);
+  const auto is_pullable = [&](const ReadTarget& target) {
+    return can_pull(*static_cast<const Shard*>(target.shard));
+  };
+  TransferPtr transfer;
+  if (std::ranges::all_of(entry.targets, is_pullable)) {
+    transfer = unit.transport->pull(unit.layout, entry.targets, entry.buffer);
+  } else if (unit.transport->takes_offers(step ? Occasion::kPlanned : Occasion::kUnplanned)) {
+    const int64_t weight = step ? 2 + static_cast<int64_t>(*step) : 1;
+    transfer = try_offer(*unit.transport, weight, entry.targets, entry.buffer);
   }
   entry.is_request = !transfer;
   entry.arriving =
@@ -175,6 +177,9 @@ void Gathers::start(Unit& unit, Occasion occasion) {
 void Gathers::await(Unit& unit) {
   CacheEntry& entry = unit.entry;
   while (const std::shared_ptr<Transfer> transfer = entry.arriving) {
+    if (entry.pins == 0) {
+      transfer->withdraw();
+    }
     lock_.while_waiting([&, doing = entry.is_request ? kReading : kGathering] {
       const ProfilerScope waiting("wait", unit.name, &unit.counters->gather_wait_ns);
       SharedTransfer shared(*transfer, entry.polling);
@@ -187,6 +192,7 @@ void Gathers::await(Unit& unit) {
       unit.cache->streams().hold_until(transfer->end());
       count(entry.targets, entry.is_request, *unit.counters);
     } else if (entry.pins > 0) {
+      unit.cache->streams().overtake(unit.layout.device());  // Another may have started it.
       entry.arriving = ask_owners(entry.targets, entry.buffer, *unit.counters);
       entry.is_request = true;
       note_contents(entry, /*are_valid=*/true);

@@ -27,6 +27,8 @@ class Gathers {
   bool must_request() const;
   // Whether the whole tensor can be read in place, in its unit's view of the homes.
   bool can_view(const Shard& shard) const;
+  // Whether this rank can copy it from the homes by itself.
+  bool can_pull(const Shard& shard) const;
   // Whether its unit's buffer can take it, for a reader that wants `dtype`.
   bool fits_cache(const Shard& shard, c10::ScalarType dtype) const;
 
@@ -36,8 +38,9 @@ class Gathers {
   std::vector<double> request_norms(std::span<Shard* const> shards, double order);
 
   // Brings the members that are missing or stale into the unit's buffer.
-  void start(Unit& unit, Occasion occasion);
-  // If the others decline a gather that no op has pinned, it is dropped.
+  // `step` is its place in the plan, if the plan expects this gather.
+  void start(Unit& unit, std::optional<size_t> step);
+  // If no op has pinned the unit, a gather that is yet to be launched is dropped.
   void await(Unit& unit);
   void await_all();
   // What is still arriving was prefetched in vain.
@@ -47,9 +50,7 @@ class Gathers {
   int64_t tick() { return ++clock_; }
 
  private:
-  TransferPtr try_pull(const Unit& unit, std::span<ReadTarget> targets,
-                       const at::Tensor& out) const;
-  TransferPtr try_offer(Transport& transport, std::span<const ReadTarget> targets,
+  TransferPtr try_offer(Transport& transport, int64_t weight, std::span<const ReadTarget> targets,
                         const at::Tensor& out);
   TransferPtr ask_owners(std::span<const ReadTarget> targets, const at::Tensor& out,
                          Counters& counters);

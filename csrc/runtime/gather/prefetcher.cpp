@@ -17,12 +17,13 @@ bool Prefetcher::acquire(Shard& shard, c10::ScalarType dtype) {
   const bool moved = current_ != &unit;
   const bool is_traced = !unit.layout.view.defined();
   const bool prefetched = entry.unread;
+  const size_t expected = cursor_;
   const std::optional<size_t> step = moved ? move_to(unit) : std::nullopt;
   entry.last_use = gathers_.tick();
   offers_.resume();
 
   // A prefetch may bring another dtype than this reader needs, and then a second gather follows.
-  const bool is_planned = step && plan().steps()[*step].gathers;
+  const bool is_planned = step == expected && plan().steps()[expected].gathers;
   while (!unit.holds(shard, dtype)) {
     if (!gathers_.fits_cache(shard, dtype)) {
       return false;  // While this thread waited, another came to read it in another dtype.
@@ -33,7 +34,7 @@ bool Prefetcher::acquire(Shard& shard, c10::ScalarType dtype) {
     }
     shard.gather.wanted_as = shard.gather.read_in_full ? shard.dtype : dtype;
     entry.generations[shard.gather.index] = -1;
-    gathers_.start(unit, is_planned ? Occasion::kPlanned : Occasion::kUnplanned);
+    gathers_.start(unit, is_planned ? step : std::nullopt);
   }
 
   ++entry.pins;
@@ -41,7 +42,7 @@ bool Prefetcher::acquire(Shard& shard, c10::ScalarType dtype) {
     if (step) {
       prefetch_planned();
     } else if (moved && is_traced && unit.successor[phase()] != nullptr) {
-      try_prefetch(*unit.successor[phase()], Occasion::kUnplanned, {});
+      try_prefetch(*unit.successor[phase()], std::nullopt, {});
     }
     gathers_.await(unit);
   } catch (...) {
@@ -77,7 +78,7 @@ std::optional<size_t> Prefetcher::move_to(Unit& unit) {
 }
 
 // False if there is no room.
-bool Prefetcher::try_prefetch(Unit& unit, Occasion occasion,
+bool Prefetcher::try_prefetch(Unit& unit, std::optional<size_t> step,
                               std::span<const Unit* const> needed_sooner) {
   const auto may_evict = [&](const Unit& other) {
     return !other.entry.arriving && std::ranges::find(needed_sooner, &other) == needed_sooner.end();
@@ -89,7 +90,7 @@ bool Prefetcher::try_prefetch(Unit& unit, Occasion occasion,
     return false;
   }
   unit.entry.last_use = gathers_.tick();
-  gathers_.start(unit, occasion);
+  gathers_.start(unit, step);
   return true;
 }
 
@@ -97,12 +98,13 @@ void Prefetcher::prefetch_planned() {
   const auto ahead = plan().steps().subspan(cursor_);
   std::vector<const Unit*> needed_sooner;
   int depth = 0;
+  size_t step = cursor_;
   for (const auto& [unit, gathers] : ahead.first(std::min(ahead.size(), kPrefetchSight))) {
-    if (gathers &&
-        (!try_prefetch(*unit, Occasion::kPlanned, needed_sooner) || ++depth == kPrefetchDepth)) {
+    if (gathers && (!try_prefetch(*unit, step, needed_sooner) || ++depth == kPrefetchDepth)) {
       return;
     }
     needed_sooner.push_back(unit);
+    ++step;
   }
 }
 

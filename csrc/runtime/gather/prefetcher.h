@@ -26,7 +26,8 @@ class Prefetcher {
  private:
   std::optional<size_t> move_to(Unit& unit);
   void prefetch_planned();
-  bool try_prefetch(Unit& unit, Occasion occasion, std::span<const Unit* const> needed_sooner);
+  bool try_prefetch(Unit& unit, std::optional<size_t> step,
+                    std::span<const Unit* const> needed_sooner);
   size_t phase() const { return static_cast<size_t>(epoch_.phase); }
   Plan& plan() { return epoch_.follows_backward ? plans_.back() : plans_[phase()]; }
 

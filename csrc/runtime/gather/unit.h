@@ -41,6 +41,11 @@ struct Unit {
   const GatherLayout::Member& member(const Shard& shard) const {
     return layout.members[shard.gather.index];
   }
+  // Whether the peers' devices copy from its home, which is then no memory of the allocator's.
+  static bool is_pulled(const Shard& shard) {
+    const Unit* unit = shard.gather.unit;
+    return unit != nullptr && unit->contains(shard) && !unit->member(shard).home.chunks.empty();
+  }
   // The dtype in which the member at `index` should travel.
   c10::ScalarType wanted_dtype(size_t index) const {
     const Shard& shard = *shards[index];

@@ -45,10 +45,10 @@ Offers::Launch C10dTransport::prepare_gather(const std::vector<GatherPart>& part
   };
 }
 
-TransferPtr C10dTransport::offer_gather(uint64_t subject, const std::vector<GatherPart>& parts,
+TransferPtr C10dTransport::offer_gather(Proposal proposal, const std::vector<GatherPart>& parts,
                                         const at::Tensor& out) {
   Offers::Launch launch = prepare_gather(parts, out);
-  return communicator_ ? offers_.propose(subject, kPatienceOnDevice, device_, std::move(launch))
+  return communicator_ ? offers_.propose(proposal, kPatienceOnDevice, device_, std::move(launch))
                        : launch();
 }
 

@@ -18,7 +18,7 @@ class C10dTransport final : public Transport {
   void prepare(const Demand& demand) override;
   void trim() override;
   bool takes_offers(Occasion /*occasion*/) const override { return true; }
-  TransferPtr offer_gather(uint64_t subject, const std::vector<GatherPart>& parts,
+  TransferPtr offer_gather(Proposal proposal, const std::vector<GatherPart>& parts,
                            const at::Tensor& out) override;
   TransferPtr all_gather(const std::vector<GatherPart>& parts, const at::Tensor& out) override;
   TransferPtr reduce_scatter(std::vector<GradSlice> slices) override;

@@ -58,9 +58,9 @@ void SlabGather::all_gather(at::Tensor all, at::Tensor mine) const {
 }
 
 void SlabGather::run_through_slab() const {
-  // A list of one kind takes one kernel, so plain copies go as bytes, apart from the casts.
-  std::array<std::vector<at::Tensor>, 2> targets;
-  std::array<std::vector<at::Tensor>, 2> sources;
+  // A list of one kind takes one kernel, so all that needs no cast goes as bytes.
+  std::vector<at::Tensor> targets;
+  std::vector<at::Tensor> sources;
   std::vector<at::Tensor> wholes;
   const std::vector<at::Tensor> chunks = slab_.split_with_sizes(sizes_);
   for (const GatherPart& part : in_slab_) {
@@ -69,13 +69,11 @@ void SlabGather::run_through_slab() const {
     wholes.push_back(whole_of(part));
     if (part.mine.numel() > 0) {
       const bool casts = part.mine.scalar_type() != part.dtype;
-      targets[casts ? 1 : 0].push_back(casts ? place.view(part.dtype) : place);
-      sources[casts ? 1 : 0].push_back(casts ? part.mine : part.mine.view(at::kByte));
+      targets.push_back(casts ? place.view(part.dtype) : place);
+      sources.push_back(casts ? part.mine : part.mine.view(at::kByte));
     }
   }
-  for (size_t kind = 0; kind < targets.size(); ++kind) {
-    compat::copy_each(targets[kind], sources[kind]);
-  }
+  compat::copy_each(targets, sources);
   all_gather(slabs_, slab_);
   at::split_with_sizes_copy_out(wholes, slabs_.view({communicator_->size(), -1}), sizes_, 1);
 }

@@ -2,7 +2,6 @@
 
 #include <ATen/ops/from_blob.h>
 #include <c10/core/CachingDeviceAllocator.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
 
 #include "csrc/control/agreement.h"
 #include "csrc/transport/peer/descriptors.h"
@@ -14,8 +13,14 @@ Arena::~Arena() {
   if (addresses_.size == 0 || fork_depth() != fork_depth_) {
     return;
   }
-  try {  // Unmapping waits for no stream.
-    c10::impl::VirtualGuardImpl(device_.type()).synchronizeDevice(device_.index());
+  try {
+    // Not the whole device, where a receive of the program's may be waiting for this rank. The last
+    // fence has joined the writers into the current stream.
+    current_stream(device_)->synchronize();
+    for (const Side side : {Side::kPull, Side::kRing}) {
+      const OnSideStream on_side(side, device_, nullptr);
+      current_stream(device_)->synchronize();
+    }
     for (const Span segment : segments_) {
       driver_.unmap(device_, segment);
     }

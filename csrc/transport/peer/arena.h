@@ -22,6 +22,7 @@ class Arena : public std::enable_shared_from_this<Arena> {
   // segment to it. Returns why it could not; the same on every rank.
   std::string grow(Channel& channel, std::span<const int64_t> sizes);
 
+  int64_t own_size() const { return own_size_; }
   std::byte* run_of(int rank) const { return addresses_.data + rank * capacity_; }
   // Part of this rank's own run. It keeps the arena.
   at::Tensor own(int rank, int64_t offset, int64_t size);

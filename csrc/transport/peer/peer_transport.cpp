@@ -113,23 +113,13 @@ std::unique_ptr<Transport> PeerTransport::open(Channel& channel, Offers& offers,
                                             : c10::str("the build of rank ", channel.global_rank(),
                                                        " cannot share the memory of ", device));
   const auto signals = error.empty() ? Signals::open(channel, device, driver, error) : nullptr;
-  if (!signals) {
+  if (error = signals ? probe(channel, *driver, device, *signals) : error; !error.empty()) {
     return nullptr;
   }
   auto transport =
       std::make_unique<PeerTransport>(channel, offers, device, *driver, signals, arena_bytes);
   error = transport->make_rings(channel.size() * kSmallestRange);
-  if (error.empty()) {
-    error = probe(channel, *driver, device, *transport->rings_, *signals);
-  }
-  if (!error.empty()) {
-    signals->release();
-    return nullptr;
-  }
-  transport->end_reads();  // The probe has read the ring.
-  first_text(channel, "");
-  transport->await_readers();
-  return transport;
+  return error.empty() ? std::move(transport) : nullptr;
 }
 
 PeerTransport::PeerTransport(Channel& channel, Offers& offers, c10::Device device,
@@ -258,10 +248,12 @@ TransferPtr PeerTransport::pull(const GatherLayout& unit, std::span<ReadTarget> 
   return std::make_unique<DeviceTransfer>(origin, mark_stream(device_));
 }
 
-TransferPtr PeerTransport::offer_gather(uint64_t subject, const std::vector<GatherPart>& parts,
+TransferPtr PeerTransport::offer_gather(Proposal proposal, const std::vector<GatherPart>& parts,
                                         const at::Tensor& out) {
-  TransferPtr agreement = offers_.propose(mix(subject, count_rounds()), kPatienceOnDevice,
-                                          std::nullopt, [] { return nullptr; });
+  // A rank at another position could fill its slot behind a collective that this one has not begun.
+  proposal.subject = mix(mix(proposal.subject, count_rounds()), offers_.position());
+  TransferPtr agreement =
+      offers_.propose(proposal, kPatienceOnDevice, std::nullopt, [] { return nullptr; });
   return agreement ? std::make_unique<RingGather>(*this, parts, out, std::move(agreement))
                    : nullptr;
 }

@@ -24,7 +24,7 @@ class PeerTransport final : public OneHostTransport {
                    const at::Tensor& out) override;
   // A round of the ring needs its place among the others, which a prefetch does not have.
   bool takes_offers(Occasion occasion) const override { return occasion == Occasion::kInStep; }
-  TransferPtr offer_gather(uint64_t subject, const std::vector<GatherPart>& parts,
+  TransferPtr offer_gather(Proposal proposal, const std::vector<GatherPart>& parts,
                            const at::Tensor& out) override;
   TransferPtr all_gather(const std::vector<GatherPart>& parts, const at::Tensor& out) override;
   TransferPtr reduce_scatter(std::vector<GradSlice> slices) override;

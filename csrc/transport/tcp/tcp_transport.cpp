@@ -7,7 +7,7 @@
 
 namespace lazyshard {
 
-TransferPtr TcpTransport::offer_gather(uint64_t subject, const std::vector<GatherPart>& parts,
+TransferPtr TcpTransport::offer_gather(Proposal proposal, const std::vector<GatherPart>& parts,
                                        const at::Tensor& out) {
   constexpr std::chrono::seconds kPatience{1};
   const auto places_of = [&](int rank) {
@@ -30,15 +30,16 @@ TransferPtr TcpTransport::offer_gather(uint64_t subject, const std::vector<Gathe
       part.place_in(out, channel_.rank()).copy_(part.mine);
     }
   }
-  return offers_.propose(subject, kPatience, std::nullopt, [this, places = std::move(places), out] {
-    auto exchange = std::make_unique<Exchange>(channel_);
-    exchange->keep(out);
-    for (const int peer : channel_.peers()) {
-      exchange->receive(peer, tags::kGather, places[peer], Parts::kScattered);
-      exchange->send(peer, tags::kGather, places[channel_.rank()], Parts::kScattered);
-    }
-    return exchange;
-  });
+  return offers_.propose(
+      proposal, kPatience, std::nullopt, [this, places = std::move(places), out] {
+        auto exchange = std::make_unique<Exchange>(channel_);
+        exchange->keep(out);
+        for (const int peer : channel_.peers()) {
+          exchange->receive(peer, tags::kGather, places[peer], Parts::kScattered);
+          exchange->send(peer, tags::kGather, places[channel_.rank()], Parts::kScattered);
+        }
+        return exchange;
+      });
 }
 
 TransferPtr TcpTransport::reduce_scatter(std::vector<GradSlice> slices) {

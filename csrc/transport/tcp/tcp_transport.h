@@ -15,7 +15,7 @@ class TcpTransport final : public Transport {
 
   // A request moves the same bytes in the same way, so nothing else is worth a wait.
   bool takes_offers(Occasion occasion) const override { return occasion == Occasion::kPlanned; }
-  TransferPtr offer_gather(uint64_t subject, const std::vector<GatherPart>& parts,
+  TransferPtr offer_gather(Proposal proposal, const std::vector<GatherPart>& parts,
                            const at::Tensor& out) override;
   TransferPtr reduce_scatter(std::vector<GradSlice> slices) override;
   int64_t max_bucket_bytes() const override { return int64_t{16} << 20U; }
