@@ -188,16 +188,16 @@ def test_an_edit_of_a_local_shard_does_not_reach_a_read_from_before_a_barrier_of
 
 @on_ranks(2, ["peer"], "sim")
 def test_a_write_on_another_stream_comes_home_before_anyone_reads_there():
-    weight, side = lazyshard.shard(Net()).head.weight.detach(), torch.Stream(rank_device())
+    model, side = lazyshard.shard(Net()), torch.Stream(rank_device())
+    weight = model.head.weight.detach()
     expected = lazyshard.full_tensor(weight).cpu()
     for _ in range(20):  # Either rank may be first to read after the fence.
         side.wait_stream(torch.accelerator.current_stream())
         with side:
             weight.add_(1)
-        with torch.enable_grad():
-            leaf = torch.ones(1, requires_grad=True)
-            leaf.register_hook(lambda _: assert_close(weight.cpu(), expected.add_(1)))
-            leaf.backward()
+        leaf = torch.ones(1, requires_grad=True)
+        leaf.register_hook(lambda _: assert_close(weight.cpu(), expected.add_(1)))
+        leaf.backward()
 
 
 def leave_before_a_device_is_done():
