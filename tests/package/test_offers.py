@@ -133,14 +133,13 @@ def test_a_declined_prefetch_is_requested_behind_the_readers_of_another_stream()
     with side:
         biases[0].clone()
     biases[1].clone()
-    dist.barrier()
     if dist.get_rank() == 0:
         biases[2].clone()  # It prefetches the next unit over what this stream has read.
         with side:
             actual = biases[3].clone()
         torch.accelerator.synchronize()
         assert_close(actual, expected[3])
-    dist.barrier()
+    dist.all_reduce(torch.ones(1))
 
 
 def evaluate_while_the_other_sleeps():

@@ -13,6 +13,7 @@ import sim
 import torch
 import torch.distributed as dist
 from cases.common import PROBE, Net, placed, probe, sgd, train
+from everywhere import under
 from parity import Env
 from ranks import RankFailure, Ranks, meet_outside_collectives, on_ranks, rank_device
 from torch import nn
@@ -151,13 +152,14 @@ def test_a_scope_may_read_and_write_on_streams_of_its_own():
 @on_ranks(2, ["peer", "c10d"], "sim")
 def test_a_unit_that_one_stream_has_gathered_is_ready_for_another():
     twins, side = Twins(model=Net(depth=6)), torch.Stream(rank_device())
+    actual = []
     with torch.no_grad():
-        for block, expected in zip(twins.sharded.blocks, twins.plain.blocks):
+        for block in twins.sharded.blocks:
             block.up.bias.clone()
             with side:
-                actual = block.up.weight.clone()
-            torch.accelerator.synchronize()
-            assert_close(actual, expected.up.weight)
+                actual.append(block.up.weight.clone())
+    torch.accelerator.synchronize()
+    assert_close(actual, [block.up.weight for block in twins.plain.blocks])
 
 
 @on_ranks(2, ["peer", "c10d"], "sim")
@@ -171,9 +173,9 @@ def test_a_lone_norm_is_not_matched_with_one_that_follows_a_collective():
     assert_close(weight.norm().item(), expected, rtol=1e-5, atol=0)
 
 
-@on_ranks(2, ["peer"], "sim")
-def test_an_edit_of_a_local_shard_does_not_reach_a_read_from_before_a_barrier_of_the_hosts():
-    twins = Twins(("bfloat16",))
+@under((2, "sim", "peer", ""), (2, "sim", "peer", "bfloat16"))
+def test_an_edit_of_a_local_shard_does_not_reach_a_read_from_before_a_host_barrier(features):
+    twins = Twins(features)
     alias, whole = lazyshard.local_shard(twins.sharded.head.weight), twins.plain.head.weight.data
     for _ in range(2):
         before = probe(twins.sharded), probe(twins.plain)
