@@ -130,16 +130,21 @@ def test_a_declined_prefetch_is_requested_behind_the_readers_of_another_stream()
     model = lazyshard.shard(placed(nn.Sequential(*(nn.Linear(200, 200) for _ in range(6)))))
     side, biases = torch.Stream(rank_device()), [layer.bias.detach() for layer in model]
     expected = [lazyshard.full_tensor(bias) for bias in biases]
-    with side:
-        biases[0].clone()
-    biases[1].clone()
-    if dist.get_rank() == 0:
-        biases[2].clone()  # It prefetches the next unit over what this stream has read.
+    for _ in range(2):  # The first teaches rank 0 what to prefetch.
+        before = lazyshard.stats(model).requests
         with side:
-            actual = biases[3].clone()
-        torch.accelerator.synchronize()
-        assert_close(actual, expected[3])
-    dist.all_reduce(torch.ones(1))
+            biases[0].clone()
+        biases[1].clone()
+        biases[2].clone()  # Rank 0 prefetches the last unit over what this stream has read.
+        if dist.get_rank() == 0:
+            with side:
+                actual = biases[-1].clone()
+            torch.accelerator.synchronize()
+            assert_close(actual, expected[-1])
+            assert lazyshard.stats(model).requests == before + 1
+        dist.all_reduce(torch.ones(1))
+        with lazyshard.collective():  # So nothing follows that unit, whose prefetch would wait too.
+            pass
 
 
 def evaluate_while_the_other_sleeps():
