@@ -11,7 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.distributed as dist
-from cases.common import PROBE, Net, sgd, train
+from cases.common import PROBE, Net, placed, sgd, train
+from everywhere import under
 from launch import start_ranks
 from parity import Env
 from ranks import Ranks, on_ranks
@@ -36,9 +37,11 @@ def handling(handler):
         assert signal.signal(signal.SIGUSR1, earlier).__name__ == "<lambda>"
 
 
-@on_ranks(3)
-def test_a_thread_reads_whole_steps_while_the_job_trains():
-    model, done = lazyshard.shard(nn.Linear(50, 50, bias=False)), threading.Event()
+@under(
+    (3, "cpu", "c10d", ""), (3, "cpu", "shm", ""), (3, "sim", "c10d", ""), (3, "sim", "peer", "")
+)
+def test_a_thread_reads_whole_steps_while_the_job_trains(_):
+    model, done = lazyshard.shard(placed(nn.Linear(50, 50, bias=False))), threading.Event()
     optimizer = torch.optim.SGD(model.parameters(), lr=1, momentum=1e-30)
     model.weight.data.zero_()
 
@@ -46,6 +49,7 @@ def test_a_thread_reads_whole_steps_while_the_job_trains():
         seen = []
         while dist.get_rank() == 0 and not done.wait(0.001):
             seen.append(lazyshard.full_tensor(model.weight).unique().item())
+            seen.append(round(model.weight.detach().norm().item() / 50, 2))
         return seen
 
     with ThreadPoolExecutor(1) as pool:
@@ -53,7 +57,7 @@ def test_a_thread_reads_whole_steps_while_the_job_trains():
         try:
             for _ in range(60):
                 optimizer.zero_grad()
-                model(-torch.ones(50)).sum().backward()
+                model(placed(-torch.ones(50))).sum().backward()
                 optimizer.step()
         finally:
             done.set()

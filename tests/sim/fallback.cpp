@@ -145,6 +145,9 @@ class Kernel {
 
   // The two have the same strides.
   void fill(const at::Tensor& device, const at::Tensor& host) {
+    // A real kernel is launched once it has its outputs, whose memory another thread may have
+    // freed just now, behind a wait.
+    launch_ = Launch(launch_.name, launch_.moment.stream);
     const Footprint bytes(device);
     touch(launch_, {bytes, true});
     if (!bytes.empty()) {
