@@ -73,6 +73,7 @@ def run_ranks(size, *command):
     return output
 
 
+@pytest.mark.extra
 def test_a_libtorch_program_trains_saves_and_resumes(tmp_path):
     source = shutil.copytree(ROOT / "examples/libtorch", tmp_path / "source")
     prefix = f"-DCMAKE_PREFIX_PATH={lazyshard.cmake_prefix_path()}"

@@ -44,6 +44,7 @@ def test_everything_passes_on_the_cpu_and_the_race_has_figures():
     assert all(row["best_ms"] and row["peak_mb"] for row in report["race"].values())
 
 
+@pytest.mark.extra
 def test_three_ranks_share_the_best_device(tmp_path):
     """torch loads the simulator as it would any vendor's device, through an entry point."""
     if accelerator() == "sim":

@@ -51,6 +51,7 @@ def inductor_case(env):
     return {"losses": losses, "probe": probe(model) if env.rank == 0 else 0}
 
 
+@pytest.mark.extra
 def test_inductor_runs_forward_backward_optimizers_and_writes(world):
     assert_parity(world(2), inductor_case, seconds=400)
 

@@ -57,7 +57,7 @@ def steady_traffic() -> Iterator[dict[str, int]]:
 
 def main() -> None:
     print(f"{'ranks':10}" + "".join(f"{name:>18}" for name in COUNTS) + "   a step, busiest rank")
-    for world in 2, 4, 8:
+    for world in 2, 4, 8, 16:
         with Job(world, steady_traffic) as job:
             ranks = job.advance()
         print(f"{world:<10}" + "".join(f"{max(r[name] for r in ranks):18}" for name in COUNTS))
