@@ -52,6 +52,7 @@ TransferPtr ReplicaAverager::average(const std::vector<at::Tensor>& ranges,
 
 TransferPtr ReplicaAverager::copy_from_first(const std::vector<at::Tensor>& ranges) {
   std::vector<at::Tensor> bytes;
+  bytes.reserve(ranges.size());
   for (const at::Tensor& range : ranges) {
     bytes.push_back(range.view(at::kByte));
   }

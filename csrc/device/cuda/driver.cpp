@@ -21,7 +21,7 @@ CUmemAllocationProp shareable_on(c10::Device device) {
   properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
   properties.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
   properties.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
-  properties.location.id = device.index();
+  properties.location.id = static_cast<uint8_t>(device.index());
   return properties;
 }
 

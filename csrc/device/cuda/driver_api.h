@@ -25,7 +25,7 @@ inline void* find_symbol(const char* name) {
 #define LAZYSHARD_FIND(function)                                                           \
   [] {                                                                                     \
     static void* const symbol = ::lazyshard::cuda::find_symbol(LAZYSHARD_QUOTE(function)); \
-    return reinterpret_cast<decltype(&function)>(symbol);                                  \
+    return reinterpret_cast<decltype(&(function))>(symbol);                                \
   }()
 #define LAZYSHARD_CALL(function, ...) \
   ::lazyshard::cuda::call(#function, LAZYSHARD_FIND(function), __VA_ARGS__)

@@ -18,7 +18,7 @@ std::string exchange_patterns(Channel& channel, PeerDriver& driver, c10::Device 
                                   .view({channel.size(), kProbeBytes});
   const OnSideStream on_side(Side::kPull, device, nullptr);
   at::Tensor read;
-  const std::string error = first_error(channel, "signal its peers", [&] {
+  std::string error = first_error(channel, "signal its peers", [&] {
     read = allocate_bytes(patterns.numel(), device).view_as(patterns).zero_();
     arena.own(channel.rank(), offset, kProbeBytes).copy_(patterns[channel.rank()]);
     signals.post(Signals::kWritten);

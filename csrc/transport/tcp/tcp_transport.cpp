@@ -12,6 +12,7 @@ TransferPtr TcpTransport::offer_gather(Proposal proposal, const std::vector<Gath
   constexpr std::chrono::seconds kPatience{1};
   const auto places_of = [&](int rank) {
     std::vector<Span> places;
+    places.reserve(parts.size());
     for (const auto& [layout, mine, offset, dtype] : parts) {
       places.push_back({span_of(out).data + offset + layout.begin(rank) * size_of(dtype),
                         layout.length(rank) * size_of(dtype)});
