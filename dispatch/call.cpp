@@ -14,6 +14,16 @@ bool Call::writes(const TensorArgument& spec) const {
   return argument(*rule.writes_only_if).toBool();
 }
 
+void Call::count_writes() const {
+  if (rule.name.starts_with("aten::_foreach_")) {
+    for_each_tensor([&](const TensorArgument& spec, const at::Tensor& tensor) {
+      if (spec.written && ShardedStorage::of(tensor) != nullptr && !tensor.is_inference()) {
+        tensor.unsafeGetTensorImpl()->bump_version();
+      }
+    });
+  }
+}
+
 void Call::finish(Stack results) const {
   const auto& returns = rule.schema->returns();
   for (size_t index = 0; index < returns.size(); ++index) {

@@ -39,6 +39,9 @@ class Call {
     }
   }
 
+  // _foreach kernels count their own writes, so call this if one is given stand-ins.
+  void count_writes() const;
+
   // Runs the kernel on the arguments as they are, which leaves the results on the stack.
   void run() const { kernel_(stack_); }
   // Runs the kernel on other arguments, which it replaces with the results.

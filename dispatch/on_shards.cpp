@@ -9,6 +9,7 @@
 #include "csrc/tensor/geometry.h"
 #include "dispatch/lists.h"
 #include "dispatch/operand_hashes.h"
+#include "dispatch/whole_tensors.h"
 
 namespace lazyshard {
 namespace {
@@ -89,7 +90,7 @@ at::Tensor anchor_of(const Call& call, size_t item) {
       writes = writes || spec.written;
     }
   }
-  if (anchor == nullptr || !is_whole_view(*anchor)) {
+  if (anchor == nullptr || !lines_up(*anchor, *anchor)) {
     return {};
   }
   if (!writes &&
@@ -116,8 +117,9 @@ at::Tensor anchor_of(const Call& call, size_t item) {
   return !is_out || std::ranges::any_of(operands, has_shape) ? *anchor : at::Tensor();
 }
 
-// There is an anchor for each item, and all are stored together.
-void run_on_shards(const Call& call, std::span<const at::Tensor> anchors) {
+// There is an anchor for each item, and all are stored together. False, with nothing done, if the
+// other ranks are not making the same call.
+bool run_on_shards(const Call& call, std::span<const at::Tensor> anchors) {
   const Rule& rule = call.rule;
   const NoDispatchGuard hidden;
   ShardingContext& context = ShardedStorage::of(anchors.front())->context();
@@ -153,13 +155,18 @@ void run_on_shards(const Call& call, std::span<const at::Tensor> anchors) {
     } else if (spec.written) {
       Call::for_each_in(stack[spec.index], [&](const at::Tensor& tensor) {
         targets.push_back(ShardedStorage::of(tensor));
-        // _foreach kernels count their own writes, and will see only the shards.
-        if (rule.name.starts_with("aten::_foreach_") && !tensor.is_inference()) {
-          tensor.unsafeGetTensorImpl()->bump_version();
-        }
       });
     }
   }
+  std::vector<ShardedStorage*> sources;
+  if (targets.empty()) {
+    std::ranges::transform(anchors, std::back_inserter(sources), ShardedStorage::of);
+  }
+  if (!context.agrees_on(targets.empty() ? sources : targets, rule.name, operands,
+                         /*scales=*/rule.overflow_flag || are_operands_vouched_for())) {
+    return false;
+  }
+  call.count_writes();
   if (const std::optional<size_t> format = rule.find("memory_format")) {
     stack[*format] = c10::IValue();
   }
@@ -177,13 +184,16 @@ void run_on_shards(const Call& call, std::span<const at::Tensor> anchors) {
   };
   if (targets.empty()) {
     run();
+    int64_t bytes = 0;
     for (c10::IValue& result : stack) {
       size_t item = 0;
       result = map_tensors(result, [&](const at::Tensor& local) {
         const size_t own = item++;
+        bytes += sources[own]->meta().layout.chunk() * local.element_size();
         return from_local(local, anchors[own], rule.name, operands, own);
       });
     }
+    context.count_temporaries(bytes);
   } else {
     context.write(targets, rule.name, operands, run);
   }
@@ -192,6 +202,25 @@ void run_on_shards(const Call& call, std::span<const at::Tensor> anchors) {
     flag.fill_(context.max_over_ranks(rule.name, flag.item<float>()));
   }
   call.finish(std::move(stack));
+  return true;
+}
+
+// zero_grad(set_to_none=False). See Note [Private tensors].
+bool try_zero_gradients(const Call& call) {
+  bool suits = true;
+  call.for_each_tensor([&](const TensorArgument&, const at::Tensor& tensor) {
+    suits = suits && is_whole_view(tensor) && ShardedStorage::of(tensor)->is_gradient() &&
+            !ShardedStorage::of(tensor)->context().in_lockstep();
+  });
+  if (suits) {
+    call.for_each_tensor([](const TensorArgument&, const at::Tensor& tensor) {
+      ShardedStorage& storage = *ShardedStorage::of(tensor);
+      storage.context().write_privately(storage, at::Tensor(), /*was_offered=*/false);
+    });
+    call.count_writes();
+    call.finish(Stack(call.rule.schema->returns().size()));
+  }
+  return suits;
 }
 
 }  // namespace
@@ -213,12 +242,21 @@ bool try_on_shards(const Call& call, const Operands& operands) {
   if (!(operands.writes || operands.in_scope || call.rule.per_item) || !lists_match(call)) {
     return false;
   }
+  if (call.rule.zeroes && try_zero_gradients(call)) {
+    return true;
+  }
   const Anchors anchors = operands.writes_whole_tensor ? Anchors() : find_anchors(call, anchor_of);
   if (anchors.items.size() < item_count(call)) {
     return try_in_parts(call, anchors.items);
   }
-  run_on_shards(call, anchors.tensors);
-  return true;
+  // Of a list, some items may still be every rank's.
+  if (run_on_shards(call, anchors.tensors) || try_in_parts(call, {})) {
+    return true;
+  }
+  if (operands.writes) {
+    run_on_copies(call, Copy::kWrittenAlone);
+  }
+  return operands.writes;
 }
 
 }  // namespace lazyshard

@@ -181,6 +181,7 @@ Rule::Rule(const c10::OperatorHandle& op)
                (kind == Kind::kPointwise && list_depth_of_tensors(arguments[0].type()) == 1);
     ignores_input = listed(kRandomFills, base) || listed(kFilledLike, base);
     overwrites = has_out || listed(kRandomFills, base) || listed(kFills, stem_of(base));
+    zeroes = base == "zero_" || base == "_foreach_zero_";
     overflow_flag = base.starts_with("_amp_foreach") ? find("found_inf") : std::nullopt;
     writes_only_if = updates_statistics(base) ? find("training") : std::nullopt;
     const auto* known =

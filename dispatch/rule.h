@@ -16,6 +16,9 @@
 //   other read     gathered                            gathered
 //   pointwise write  on shards; plain operands are sliced. See Note [Fingerprints]
 //   other write      on a gathered copy, of which each rank keeps its part
+//
+// What writes or makes a shard needs every rank. Without them the op runs on whole tensors, and
+// what it writes becomes private. See Note [Private tensors].
 
 namespace lazyshard {
 
@@ -70,6 +73,7 @@ struct Rule {
   bool per_item = false;       // Item i of each list depends only on item i of the others.
   bool ignores_input = false;  // A fill, or a *_like: the old values of `self` do not matter.
   bool overwrites = false;     // The old values of what it writes do not matter.
+  bool zeroes = false;
   std::optional<size_t> writes_only_if;  // A flag without which nothing is written.
   std::optional<size_t> overflow_flag;   // A plain tensor that any rank may raise for all.
 };

@@ -9,6 +9,45 @@
 namespace lazyshard {
 namespace {
 
+bool try_share_write(const Rule& rule, ShardedStorage* storage, const at::Tensor& whole) {
+  ShardingContext& context = storage->context();
+  const ChunkLayout& layout = storage->meta().layout;
+  OperandHashes operands;
+  if (rule.overwrites) {
+    operands.replace();  // The rest of the tensor has been read, and so compared.
+  }
+  // The ranks' parts of random fills are as random together, under any seeds.
+  const at::Tensor part = is_starting(*storage) && rule.ignores_input
+                              ? part_of(whole, layout, context.rank())
+                              : own_part(*storage, whole, layout, operands);
+  if (!context.agrees_on({&storage, 1}, rule.name, operands)) {
+    return false;
+  }
+  context.write({&storage, 1}, rule.name, operands, [&] { storage->local_data().copy_(part); });
+  context.end_privacy(*storage);
+  return true;
+}
+
+// A private tensor waits for a fence to be shared again, unless a collective may have made it
+// alike.
+void keep_write(const Rule& rule, ShardedStorage* storage, const at::Tensor& whole,
+                bool is_declined) {
+  const NoDispatchGuard hidden;
+  ShardingContext& context = storage->context();
+  const bool communicates = rule.kind == Kind::kCommunication;
+  const bool offers =
+      !is_declined && (!storage->is_private() || (communicates && !context.in_lockstep()) ||
+                       (is_starting(*storage) && rule.overwrites));
+  if (offers && try_share_write(rule, storage, whole)) {
+    return;
+  }
+  // The root of a broadcast into the others' plain tensors has changed nothing.
+  if (!communicates || storage->is_private() ||
+      fingerprint(context.copy_of(*storage)) != fingerprint(whole)) {
+    context.write_privately(*storage, whole, offers || is_declined);
+  }
+}
+
 // Plain stand-ins for sharded operands. Operands that share a storage share its copy.
 class Copies {
  public:
@@ -48,7 +87,7 @@ class Copies {
                : tensor;
   }
 
-  void keep_writes(const Rule& rule) const {
+  void keep_writes(const Rule& rule, bool is_declined) const {
     for (const auto& [plain, sharded] : pairs_) {
       const ShardedStorage& storage = *ShardedStorage::of(sharded);
       TORCH_CHECK(plain.sizes() == sharded.sizes() && same_geometry(plain, sharded),
@@ -58,19 +97,7 @@ class Copies {
     }
     for (const Entry& entry : entries_) {
       if (entry.written) {
-        const NoDispatchGuard hidden;
-        ShardingContext& context = entry.storage->context();
-        const ShardMeta& shard = entry.storage->meta();
-        // The ranks' parts of random fills are as random together, under any seeds.
-        OperandHashes operands;
-        if (rule.overwrites) {
-          operands.replace();  // The rest of the tensor has been read, and so compared.
-        }
-        const at::Tensor part = is_starting(*entry.storage) && rule.ignores_input
-                                    ? part_of(entry.whole, shard.layout, context.rank())
-                                    : own_part(*entry.storage, entry.whole, shard.layout, operands);
-        context.write({&entry.storage, 1}, rule.name, operands,
-                      [&] { entry.storage->local_data().copy_(part); });
+        keep_write(rule, entry.storage, entry.whole, is_declined);
       }
     }
   }
@@ -145,7 +172,8 @@ void run_on_copies(const Call& call, Copy which) {
   run_pinned(call.with(stack));
   if (writes) {
     wait_for_communication(stack);
-    copies.keep_writes(call.rule);
+    copies.keep_writes(call.rule, which == Copy::kWrittenAlone);
+    call.count_writes();
     for (c10::IValue& result : stack) {
       result =
           map_tensors(result, [&](const at::Tensor& tensor) { return copies.original_of(tensor); });

@@ -10,12 +10,13 @@ namespace lazyshard {
 void run_pinned(const Call& call);
 
 enum class Copy {
-  kWritten,  // The rest are pinned.
-  kAll,      // For a kernel that may keep its operands.
+  kWritten,       // The rest are pinned.
+  kWrittenAlone,  // The same, for a write that the other ranks have declined.
+  kAll,           // For a kernel that may keep its operands.
 };
 
 // Runs the op on plain copies of sharded operands. Of those that it writes, each rank keeps its
-// part.
+// part, or all of it if the ranks' differ.
 void run_on_copies(const Call& call, Copy which);
 
 // One of those two, by whether the op writes a sharded operand.

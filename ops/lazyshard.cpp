@@ -7,6 +7,7 @@
 #include "csrc/runtime/guards/summon.h"
 #include "csrc/runtime/queries.h"
 #include "csrc/runtime/reduce/forward_casts.h"
+#include "csrc/runtime/reduce/reach.h"
 #include "csrc/runtime/scopes.h"
 #include "csrc/runtime/setup/native_models.h"
 #include "csrc/runtime/tensors.h"
@@ -79,8 +80,12 @@ std::map<std::string, int64_t> stats(const torch::nn::Module& module) {
 }
 
 void backward(const at::Tensor& loss, const at::Tensor& gradient, bool retain_graph) {
-  regroup_native_models();
-  begin_backward({loss});
+  Summon::refuse_backward();
+  const bool alone = is_alone(find_reach(loss, {}), /*has_other_model=*/false);
+  if (!alone) {
+    regroup_native_models();
+  }
+  begin_backward({.roots = loss, .is_alone = alone});
   run_then_close([&] { loss.backward(gradient, retain_graph); }, end_backward);
 }
 
@@ -91,7 +96,7 @@ void collective(const std::function<void()>& body) {
 
 void step(torch::optim::Optimizer& optimizer) {
   const OptimizerTensors tensors = tensors_of(optimizer);
-  enter_step(tensors.parameters, tensors.states, tensors.owners);
+  enter_step(Step(tensors.parameters, tensors.states, tensors.owners));
   run_then_close([&] { optimizer.step(); }, leave_scope);
 }
 

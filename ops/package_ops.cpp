@@ -2,17 +2,22 @@
 // underscore.
 
 #include <torch/library.h>
+#include <bit>
 
+#include "csrc/device/no_dispatch_guard.h"
 #include "csrc/process/interrupts.h"
 #include "csrc/runtime/guards/gathered.h"
 #include "csrc/runtime/guards/summon.h"
 #include "csrc/runtime/initialization.h"
+#include "csrc/runtime/reduce/reach.h"
 #include "csrc/runtime/registry.h"
 #include "csrc/runtime/scopes.h"
 #include "csrc/runtime/setup/native_models.h"
 #include "csrc/runtime/setup/options.h"
 #include "csrc/runtime/setup/sharding.h"
 #include "csrc/runtime/tensors.h"
+#include "csrc/tensor/geometry.h"
+#include "csrc/util/hash.h"
 #include "dispatch/registration.h"
 #include "ops/arguments.h"
 
@@ -63,16 +68,44 @@ void call_package(const char* name, c10::IValue argument) {
   }
 }
 
-void begin_backward_op(at::TensorList roots, at::TensorList local, at::TensorList stepped) {
-  const auto set_of = [](at::TensorList tensors) {
-    Backward::Set set;
-    std::ranges::transform(tensors, std::inserter(set, set.end()),
-                           &at::Tensor::unsafeGetTensorImpl);
-    return set;
+Backward::Set set_of(at::TensorList tensors) {
+  Backward::Set set;
+  std::ranges::transform(tensors, std::inserter(set, set.end()), &at::Tensor::unsafeGetTensorImpl);
+  return set;
+}
+
+std::tuple<bool, bool, bool, bool, std::vector<at::Tensor>> find_reach_op(at::TensorList roots,
+                                                                          at::TensorList local) {
+  Summon::refuse_backward();  // Its copies would look like replaced data.
+  const auto [averages, may_average, nests, has_local, others] = find_reach(roots, set_of(local));
+  return {averages, may_average, nests, has_local, others};
+}
+
+void begin_backward_op(at::TensorList roots, at::TensorList local, at::TensorList stepped,
+                       bool is_alone, bool is_uneven) {
+  const auto step = [](const std::vector<at::Tensor>& ready) {
+    call_package("lazyshard::_step_parameters", ready);
   };
-  begin_backward({roots, set_of(local), set_of(stepped), [](const std::vector<at::Tensor>& ready) {
-                    call_package("lazyshard::_step_parameters", ready);
-                  }});
+  begin_backward({roots, set_of(local), set_of(stepped), step, is_alone, is_uneven});
+}
+
+// Settings on a device are compared later, as the operands of writes.
+bool enter_step_op(at::TensorList parameters, at::TensorList states, c10::IntArrayRef owners,
+                   c10::ArrayRef<double> numbers, at::TensorList plain, bool keeps_lockstep,
+                   bool has_closure) {
+  Step step(parameters, states, owners);
+  step.keeps_lockstep = keeps_lockstep;
+  step.has_closure = has_closure;
+  for (const double number : numbers) {
+    step.settings = mix(step.settings, std::bit_cast<uint64_t>(number));
+  }
+  for (const at::Tensor& tensor : plain) {
+    if (tensor.is_cpu() && is_ordinary(tensor) && source_of(tensor) == nullptr) {
+      const NoDispatchGuard hidden;
+      step.settings = mix(step.settings, fingerprint(as_dense(tensor)));
+    }
+  }
+  return enter_step(std::move(step));
 }
 
 void watch_for_interrupts_op(bool watch) {
@@ -108,6 +141,9 @@ TORCH_LIBRARY_FRAGMENT(lazyshard, m) {
       "_local_elements",
       +[](const at::Tensor& tensor) { return local_elements(tensor, /*watched=*/false); });
   m.def("_verify", &verify_all);
+  m.def("_refuse_private", &refuse_private);
+  m.def("_take_first_values", &take_first_values);
+  m.def("_borrow_buffer", &borrow_buffer);
   m.def("_hash_of_values", &hash_of_values);
   m.def("_vouch_for_operands", &vouch_for_operands);
   m.def("_note_forward", &note_forward);
@@ -134,10 +170,20 @@ TORCH_LIBRARY_FRAGMENT(lazyshard, m) {
       });
   m.def(
       "_enter_scope_over", +[](at::TensorList tensors) { enter_scope(kLoadTopic, tensors); });
-  m.def("_enter_step", &enter_step);
+  m.def("_enter_step", &enter_step_op);
+  m.def(
+      "_note_whole_state",
+      +[](at::TensorList parameters, at::TensorList states, c10::IntArrayRef owners) {
+        note_whole_state(Step(parameters, states, owners));
+      });
   m.def("_suspend_scopes", &suspend_scopes);
   m.def("_resume_scopes", &resume_scopes);
   m.def("_regroup_native_models", &regroup_native_models);
+  m.def("_find_reach", &find_reach_op);
+  m.def(
+      "_is_alone", +[](bool may_average, bool nests, bool has_local, bool has_other_model) {
+        return is_alone({false, may_average, nests, has_local}, has_other_model);
+      });
   m.def("_begin_backward", &begin_backward_op);
   m.def("_end_backward", &end_backward);
   m.def("_count_open_backwards", &count_open_backwards);

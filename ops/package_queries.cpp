@@ -29,6 +29,10 @@ TORCH_LIBRARY_FRAGMENT(lazyshard, m) {
           return lines_up(tensor, tensors.front()) && !ShardedStorage::of(tensor)->meta().offloaded;
         });
       });
+  m.def(
+      "_is_private",
+      +[](const at::Tensor& tensor) { return sharded_storage(tensor, "a query").is_private(); });
+  m.def("_were_reached", &were_reached);
   m.def("_local_place", &local_place);
   m.def(
       "_is_first_rank",

@@ -58,6 +58,14 @@ inline bool backward_captures_gradients() {
   return captured != nullptr && !captured->empty();
 }
 
+inline bool is_inside_backward() { return torch::autograd::get_current_graph_task_id() != -1; }
+
+// The leaf to whose `.grad` `node` adds, if it does.
+inline const at::Tensor* leaf_of(const torch::autograd::Node& node) {
+  const auto* accumulator = dynamic_cast<const torch::autograd::AccumulateGrad*>(&node);
+  return accumulator != nullptr ? &accumulator->variable : nullptr;
+}
+
 // Whether `node` may run a backward of its own. Reentrant checkpoints have no common type, and to
 // suspect every Python node would keep models with custom kernels from stepping early.
 inline bool may_nest_backward(const torch::autograd::Node& node) {

@@ -54,7 +54,7 @@ void Channel::deliver(int source, std::span<const std::byte> bytes) {
     run_handler(source, [&] { watchdog_.handle(*this, source, *message); });
     return;
   }
-  if (message->type == Message::Type::kOffer) {
+  if (message->type == Message::Type::kOffer || message->type == Message::Type::kWrite) {
     run_handlers(source, *message);
     return;
   }

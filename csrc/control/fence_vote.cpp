@@ -36,8 +36,8 @@ FenceMessage merge_messages(FenceMessage a, const FenceMessage& b) {
       first_difference(channel, {std::string(topic)}, [&](auto& first, auto& mine) {
         return c10::str(
             "rank ", leader, " is at ", first, " while rank ", rank, " is at ", mine,
-            ". Every rank must make the same backward() calls, optimizer steps and writes "
-            "to sharded tensors, in the same order.");
+            ". Every rank must make the same backward() calls outside no_sync, the same "
+            "steps after those, and the same collective calls, in the same order.");
       });
   const std::string when = reason.empty() ? c10::str("before ", topic) : " Before that";
   const std::string writes = first_difference(channel, log.journal(), [&](auto& first, auto& mine) {
@@ -49,13 +49,11 @@ FenceMessage merge_messages(FenceMessage a, const FenceMessage& b) {
                       " with different values. ", WriteLog::kAdviceOnValues);
     }
     return c10::str(when, ", rank ", leader, " made ", said(first), " where rank ", rank, " made ",
-                    said(mine), ". ", log.advice_on_writes());
+                    said(mine), ". ", WriteLog::kAdviceOnWrites);
   });
   if (reason.empty() && writes.empty()) {
     reason =
-        c10::str("the ranks made different writes before ", topic, ". ", log.advice_on_writes());
-  } else if (writes.empty() && log.in_scope()) {
-    reason += " " + log.advice_on_writes();
+        c10::str("the ranks made different writes before ", topic, ". ", WriteLog::kAdviceOnWrites);
   }
   channel.watchdog().fail(reason + writes, Fault::kDisagreement);
 }
@@ -87,6 +85,18 @@ FenceVote vote(Channel& channel, WriteLog& log, std::string_view topic, uint64_t
     flags[bit] = (words[bit / kWordBits] >> (bit % kWordBits) & 1U) != 0;
   }
   return {std::move(flags), message.traces_differ != 0 ? std::nullopt : mine.trace};
+}
+
+void append_value(std::vector<bool>& flags, std::optional<uint64_t> value) {
+  for (size_t bit = 0; bit < kWordBits; ++bit) {
+    flags.push_back(value && (*value >> bit & 1U) != 0);
+    flags.push_back(value && (*value >> bit & 1U) == 0);
+  }
+}
+
+bool is_one_value(const std::vector<bool>& flags, ptrdiff_t first) {
+  return std::count(flags.begin() + first, flags.begin() + first + kValueFlags, true) <=
+         kValueFlags / 2;
 }
 
 std::string first_difference(Channel& channel, const std::vector<std::string>& lines,

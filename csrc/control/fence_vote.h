@@ -16,6 +16,13 @@ struct FenceVote {
 FenceVote vote(Channel& channel, WriteLog& log, std::string_view topic, uint64_t digest,
                FenceVote mine = {});
 
+// Flags by which a vote finds out whether every rank that gives a `value` gives the same. They say
+// whether some rank has each bit set, and whether some has it clear.
+constexpr ptrdiff_t kValueFlags = 128;
+void append_value(std::vector<bool>& flags, std::optional<uint64_t> value);
+// After the vote, for those that start at `first`.
+bool is_one_value(const std::vector<bool>& flags, ptrdiff_t first = 0);
+
 // Where a rank's list first departs from rank 0's. A list that has ended shows as an empty line.
 using DescribeDifference =
     std::function<std::string(const std::string& first, const std::string& mine)>;

@@ -131,11 +131,13 @@ void Mesh::reach_barrier(std::string_view topic, int64_t epoch) {
   watchdog_.set_position(topic, epoch);
   order_.reach_fence(topic);
   offers_.reach_barrier();
+  write_offers_.reach_barrier(topic == kBackward);
 }
 
 void Mesh::pass_barrier() {
   order_.pass_fence();
   offers_.pass_barrier();
+  write_offers_.pass_barrier();
 }
 
 FenceVote Mesh::vote(std::string_view topic, uint64_t digest, FenceVote mine) {

@@ -3,6 +3,7 @@
 #include "csrc/compat/c10d_fwd.h"
 #include "csrc/control/fence_vote.h"
 #include "csrc/control/offers.h"
+#include "csrc/control/write_offers.h"
 
 // Note [Shards and replicas]
 // The ranks of a context form a 2-D mesh. The ranks of a row (the shard dimension) split each
@@ -11,6 +12,8 @@
 // column (the replicate dimension), which reaches every rank.
 
 namespace lazyshard {
+
+constexpr std::string_view kBackward = "backward()";  // The topic of its first fence.
 
 struct Groups;
 struct MeshDimension;
@@ -29,6 +32,7 @@ class Mesh {
   Watchdog& watchdog() { return watchdog_; }
   CollectiveOrder& order() { return order_; }
   Offers& offers() { return offers_; }
+  WriteOffers& write_offers() { return write_offers_; }
 
   int size() const { return row_.channel.size() * column_.channel.size(); }
   bool is_first() const { return row_.channel.rank() == 0 && column_.channel.rank() == 0; }
@@ -86,6 +90,7 @@ class Mesh {
   Dimension row_;
   Dimension column_;
   Offers offers_{row_.channel, column_.channel};
+  WriteOffers write_offers_{row_.channel, column_.channel};
   bool has_shaken_hands_ = false;
   std::optional<bool> closed_broken_;
 };

@@ -18,6 +18,7 @@ struct Message {
     kRelease,  // Every rank did.
     kEdited,   // Forget what you have cached, and send a receipt.
     kOffer,    // A step of OfferTree's. Its subscriber runs on the link's thread.
+    kWrite,    // The same, for WriteOffers.
     // For the watchdog.
     kAbort,    // The job is broken; `text` says how. `number` is the Fault.
     kLeaving,  // The sender will read no more from a job that is broken.

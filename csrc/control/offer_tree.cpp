@@ -4,7 +4,8 @@
 
 namespace lazyshard {
 
-OfferTree::OfferTree(Channel& row, Channel& column) : row_(row) {
+OfferTree::OfferTree(Channel& row, Channel& column, Message::Type type, Among hints)
+    : row_(row), type_(type), hints_(hints) {
   for (Channel* channel : {&row, &column}) {
     for (const int child : tree_children(channel->rank(), channel->size())) {
       children_.push_back({channel, child});
@@ -28,7 +29,7 @@ std::optional<OfferTree::Event> OfferTree::next_event() {
 void OfferTree::send(const Neighbour& to, Step step, uint64_t subject, Among among,
                      Numbers numbers) {
   try {
-    to.channel->post(to.rank, {.type = Message::Type::kOffer,
+    to.channel->post(to.rank, {.type = type_,
                                .epoch = decisions_,
                                .number = static_cast<int64_t>(step),
                                .words = {static_cast<int64_t>(subject), static_cast<int64_t>(among),
@@ -93,19 +94,19 @@ void OfferTree::report(uint64_t subject, Stall stall) {
     return;
   }
   const Numbers numbers{stall.position, stall.barriers, stall.progress, stall.weight};
-  if (is_root(Among::kRow)) {
-    announce(Step::kStall, subject, Among::kRow, numbers);
+  if (is_root(hints_)) {
+    announce(Step::kStall, subject, hints_, numbers);
   } else {
-    send(*parent_, Step::kReport, subject, Among::kRow, numbers);
+    send(*parent_, Step::kReport, subject, hints_, numbers);
   }
 }
 
 void OfferTree::object(uint64_t subject, Objection objection) {
   const Numbers numbers{static_cast<int64_t>(objection)};
-  if (is_root(Among::kRow)) {
-    announce(Step::kRefuse, subject, Among::kRow, numbers);
+  if (is_root(hints_)) {
+    announce(Step::kRefuse, subject, hints_, numbers);
   } else if (!std::exchange(has_objected_, true)) {
-    send(*parent_, Step::kObject, subject, Among::kRow, numbers);
+    send(*parent_, Step::kObject, subject, hints_, numbers);
   }
 }
 

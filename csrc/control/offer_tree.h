@@ -39,7 +39,8 @@ class OfferTree {
     Objection objection{};
   };
 
-  OfferTree(Channel& row, Channel& column);
+  // Its messages are of `type`. Stalls and objections reach the ranks of `hints`.
+  OfferTree(Channel& row, Channel& column, Message::Type type, Among hints);
 
   // A rank may have one offer of a subject at a time. It ends as committed or, if the rank has
   // asked for that in time, as withdrawn.
@@ -49,7 +50,7 @@ class OfferTree {
   // These two are hints, and each decision wipes them out. Say them again for as long as they hold.
   void report(uint64_t subject, Stall stall);
   void object(uint64_t subject, Objection objection);
-  // The stalls that every rank of the row has heard of.
+  // The stalls that all those ranks have heard of.
   const std::map<uint64_t, Stall>& stalls() const { return stalls_; }
 
   void handle(const Channel& channel, int source, const Message& message);
@@ -95,6 +96,8 @@ class OfferTree {
   void announce(Step step, uint64_t subject, Among among, Numbers numbers = {});
 
   Channel& row_;
+  const Message::Type type_;
+  const Among hints_;
   std::optional<Neighbour> parent_;
   std::vector<Neighbour> children_;
   std::map<uint64_t, Tally> tallies_;

@@ -116,7 +116,8 @@ class Offers::Waiting final : public Transfer {
   bool is_decided_ = false;
 };
 
-Offers::Offers(Channel& row, Channel& column) : row_(row), tree_(row, column) {
+Offers::Offers(Channel& row, Channel& column)
+    : row_(row), tree_(row, column, Message::Type::kOffer, Among::kRow) {
   for (Channel* channel : {&row, &column}) {
     channel->subscribe(Message::Type::kOffer, [this, channel](int source, const Message& message) {
       const std::lock_guard lock(monitor_->mutex);
@@ -253,7 +254,7 @@ void Offers::judge_stalls() {
     if (has_offered || stall.barriers != barriers_) {
       continue;
     }
-    if (at_barrier_ || progress_ > stall.progress) {
+    if (at_barrier_ || at_write_ || progress_ > stall.progress) {
       return tree_.object(subject, Objection::kAhead);
     }
     if (awaited) {  // Both ranks name the same.
@@ -328,6 +329,12 @@ void Offers::count_progress(bool is_of_all) {
 void Offers::reach_barrier() {
   const std::lock_guard lock(monitor_->mutex);
   at_barrier_ = true;
+  update();
+}
+
+void Offers::set_at_write(bool at_write) {
+  const std::lock_guard lock(monitor_->mutex);
+  at_write_ = at_write;
   update();
 }
 

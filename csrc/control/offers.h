@@ -65,6 +65,8 @@ class Offers {
   void count_progress(bool is_of_all = false);
   void reach_barrier();
   void pass_barrier();
+  // While it waits for the others to make a write. A gather loses less by being declined.
+  void set_at_write(bool at_write);
   void begin_epoch(int64_t epoch);
 
   // After the communicators have ended.
@@ -107,6 +109,7 @@ class Offers {
   int64_t barriers_ = 0;
   int64_t progress_ = 0;  // Since the last barrier.
   bool at_barrier_ = false;
+  bool at_write_ = false;
   // Why the last gather was refused, until there is cause to think that the ranks will meet again.
   std::optional<Objection> apart_;
 };

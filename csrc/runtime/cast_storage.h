@@ -39,8 +39,7 @@ class CastStorage final : public PinnableStorage {
   ShardedStorage& source() const { return *source_; }
 
   void become_plain(at::Tensor values) {
-    values_ = std::move(values);
-    attach(span_of(values_).data);
+    take_values(std::move(values));
     source_.reset();
   }
 

@@ -4,6 +4,7 @@
 
 #include <bit>
 
+#include "csrc/compat/autograd.h"
 #include "csrc/control/agreement.h"
 #include "csrc/device/no_dispatch_guard.h"
 #include "csrc/runtime/norms.h"
@@ -40,6 +41,16 @@ double all_reduce_statistic(Channel& channel, const Shard& shard, Reduction redu
                                        : sign * value[0];
 }
 
+// See AverageState.
+void check_not_being_summed(const Runtime& runtime, const Shard& shard, std::string_view verb) {
+  using Sum = AverageState::Sum;
+  const Sum sum = shard.average.sum;
+  TORCH_CHECK(sum == Sum::kNone || (sum == Sum::kOpen && compat::is_inside_backward()),
+              "lazyshard: rank ", runtime.channel.global_rank(), " ", verb, " ", shard.name,
+              " while backward() was adding to it. Do that once backward() has returned, or set "
+              ".grad to None before each backward().");
+}
+
 }  // namespace
 
 ShardingContext::ShardingContext(const Groups& groups, c10::Device device)
@@ -55,6 +66,8 @@ int ShardingContext::global_rank() const { return runtime_->channel.global_rank(
 
 bool ShardingContext::in_scope() const { return runtime_->fences.in_scope(); }
 
+bool ShardingContext::in_lockstep() const { return runtime_->fences.in_lockstep(); }
+
 void ShardingContext::pin(PinnableStorage& storage, ShardedStorage& source, c10::ScalarType dtype,
                           bool writable) {
   const auto held = runtime_->lock_to_read();
@@ -62,6 +75,7 @@ void ShardingContext::pin(PinnableStorage& storage, ShardedStorage& source, c10:
   if (!runtime_->pins.keeps_address(storage, shard)) {
     runtime_->refuse_capture(shard.device, "reads", shard.name);
   }
+  check_not_being_summed(*runtime_, shard, "read");
   runtime_->fences.count_read(shard);
   runtime_->edits.look(&shard);
   runtime_->pins.pin(storage, shard, dtype, writable);
@@ -95,6 +109,7 @@ at::Tensor ShardingContext::copy_of(ShardedStorage& storage) {
   if (!runtime_->pins.stays_in_place(shard)) {
     runtime_->refuse_capture(shard.device, "reads", shard.name);
   }
+  check_not_being_summed(*runtime_, shard, "read");
   runtime_->fences.count_read(shard);
   runtime_->edits.look(&shard);
   at::Tensor copy = runtime_->pins.copy_of(shard);
@@ -121,8 +136,9 @@ std::vector<Statistic> ShardingContext::norms(Storages storages, double order) {
   for (const ShardedStorage* storage : storages) {
     Shard& shard = *shards.emplace_back(&storage->shard());
     runtime_->refuse_capture(shard.device, "takes the norm of", shard.name);
+    check_not_being_summed(*runtime_, shard, "read");
     runtime_->edits.look(&shard);
-    if (order == 2 && shard.gather.is_gradient) {
+    if (order == 2 && shard.average.is_gradient) {
       runtime_->wants_gradient_norms = true;
     }
   }
@@ -152,6 +168,63 @@ void ShardingContext::record_stream(ShardedStorage& storage, c10::Stream stream)
   }
 }
 
+bool ShardingContext::agrees_on(Storages storages, std::string_view op, OperandHashes& operands,
+                                bool scales) {
+  Runtime& runtime = *runtime_;
+  const auto held = runtime.lock_to_write();
+  const NoDispatchGuard hidden;
+  uint64_t subject = hash_text(op);
+  bool is_first_fill = operands.replaces();
+  for (const ShardedStorage* storage : storages) {
+    const Shard& shard = storage->shard();
+    if (shard.average.sum != AverageState::Sum::kNone || runtime.privates.is_borrowed(shard)) {
+      return false;
+    }
+    scales = scales && shard.average.is_common;
+    is_first_fill = is_first_fill && shard.init.starting;
+    subject = mix(subject, storage->value_hash());
+  }
+  if (scales || is_first_fill || in_lockstep() || runtime.mesh.size() == 1) {
+    return true;
+  }
+  const ShardMeta& first = storages.front()->meta();
+  runtime.refuse_capture(first.device, "writes to", first.name);
+  return runtime.agree_on_write(mix(subject, operands.digest()));
+}
+
+void ShardingContext::write_privately(ShardedStorage& target, at::Tensor value, bool was_offered) {
+  Runtime& runtime = *runtime_;
+  const auto held = runtime.lock_to_write();
+  const NoDispatchGuard hidden;
+  Shard& shard = target.shard();
+  runtime.watchdog.check();
+  runtime.refuse_capture(shard.device, "writes to", shard.name);
+  check_not_being_summed(runtime, shard, "wrote to");
+  runtime.edits.look(&shard);
+  runtime.casts.make_plain(shard);
+  shard.init.note_write();
+  if (!was_offered && value.defined()) {
+    runtime.mesh.write_offers().pass_over();
+  }
+  runtime.privates.set(target.shared_shard(), std::move(value));
+  runtime.pins.after_write(target, /*in_scope=*/false);
+}
+
+void ShardingContext::end_privacy(ShardedStorage& target) {
+  if (target.is_private()) {
+    const auto held = runtime_->lock_to_write();
+    const NoDispatchGuard hidden;
+    runtime_->privates.end(target.shard());
+    runtime_->pins.after_write(target, in_scope());
+  }
+}
+
+void ShardingContext::count_temporaries(int64_t bytes) {
+  if (!in_lockstep()) {
+    runtime_->fences.retire(bytes);
+  }
+}
+
 at::Tensor ShardingContext::create(ShardPtr shard, c10::IntArrayRef sizes, c10::IntArrayRef strides,
                                    std::string_view op, const OperandHashes& operands,
                                    size_t item) {
@@ -163,7 +236,7 @@ at::Tensor ShardingContext::create(ShardPtr shard, c10::IntArrayRef sizes, c10::
     runtime_->accelerator = shard->device;
     runtime_->server.expect_shards_on(shard->device);
   }
-  runtime_->store.add(shard, /*temporary=*/in_scope(), op, operands, item);
+  runtime_->store.add(shard, /*temporary=*/in_lockstep(), op, operands, item);
   runtime_->mesh.offers().count_progress();
   runtime_->server.catch_up();
   const c10::ScalarType dtype = shard->dtype;
@@ -185,14 +258,11 @@ void ShardingContext::write(Storages targets, std::string_view op, const Operand
   std::vector<StoredShard*> shards;
   for (const ShardedStorage* target : targets) {
     Shard& shard = target->shard();
-    TORCH_CHECK(!shard.is_being_written(), "lazyshard: rank ", global_rank(), " wrote to ",
-                shard.name,
-                " while backward() was adding to it. Return that term from the backward, or set "
-                ".grad to None before each backward().");
+    check_not_being_summed(runtime, shard, "wrote to");
     runtime.edits.look(&shard);
     runtime.casts.make_plain(shard);
-    runtime.fences.count_retired(scoped ? 0 : shard.chunk_bytes());
-    shard.init.follows_origin = false;
+    runtime.fences.count_retired(in_lockstep() ? 0 : shard.chunk_bytes());
+    shard.init.note_write();
     shards.push_back(&shard);
   }
   const Phase phase = runtime.epoch.phase;

@@ -30,8 +30,9 @@ class ShardingContext final : public std::enable_shared_from_this<ShardingContex
   int size() const;
   // This rank's number in the whole job, for errors.
   int global_rank() const;
-  // Whether this thread is in a collective scope.
+  // Whether this thread is in a collective scope, and in one where all ranks run the same ops.
   bool in_scope() const;
+  bool in_lockstep() const;
 
   // Reads. Any rank may make them alone, on any thread.
   void pin(PinnableStorage& storage, ShardedStorage& source, c10::ScalarType dtype, bool writable);
@@ -49,12 +50,25 @@ class ShardingContext final : public std::enable_shared_from_this<ShardingContex
   void verify(Storages storages);
   void record_stream(ShardedStorage& storage, c10::Stream stream);
 
-  // Writes. Every rank must make the same; `op` must be a lasting string.
+  // Whether every rank is about to run `op` on `storages` with these operands. It may wait for them
+  // a while. One that `scales` gradients is trusted to be alike. See Note [Private tensors].
+  bool agrees_on(Storages storages, std::string_view op, OperandHashes& operands,
+                 bool scales = false);
+  // A write by this rank alone. `value` is whole, flat and not used again; undefined for zeros.
+  void write_privately(ShardedStorage& target, at::Tensor value, bool was_offered);
+
+  // Writes. Every rank must make the same; `op` must be a lasting string. A private target stays
+  // so.
   at::Tensor create(std::shared_ptr<Shard> shard, c10::IntArrayRef sizes, c10::IntArrayRef strides,
                     std::string_view op, const OperandHashes& operands = OperandHashes(),
                     size_t item = 0);
   void write(Storages targets, std::string_view op, const OperandHashes& operands,
              c10::function_ref<void()> body);
+
+  // After a write that has replaced all its values.
+  void end_privacy(ShardedStorage& target);
+  // After `create` in a scope. Out of lockstep, only a fence can free what is made there.
+  void count_temporaries(int64_t bytes);
 
   // Collective, inside a scope. Each whole tensor reduced to a number. `order` is for a norm.
   std::vector<Statistic> reduce(std::string_view op, Storages storages, Reduction reduction,

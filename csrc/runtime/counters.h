@@ -20,6 +20,7 @@ struct Counters {
   std::atomic<int64_t> received_bytes = 0;
   std::atomic<int64_t> requests = 0;
   std::atomic<int64_t> reductions = 0;
+  std::atomic<int64_t> averages = 0;  // Gradients after which all ranks are to step.
 
   void add_gathered(int64_t bytes) {
     const int64_t now = gathered_bytes += bytes;

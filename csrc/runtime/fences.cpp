@@ -17,17 +17,22 @@ struct FenceFlags {
   bool away_from_home;
   bool unsettled;
   bool edited;
+  bool has_private;
   std::vector<bool> held;
+  bool private_alike = false;
 
-  void append_to(std::vector<bool>& flags) const {
-    flags.insert(flags.end(), {away_from_home, unsettled, edited});
+  void append_to(std::vector<bool>& flags, uint64_t private_digest) const {
+    flags.insert(flags.end(), {away_from_home, unsettled, edited, has_private});
+    append_value(flags, private_digest);
     flags.insert(flags.end(), held.begin(), held.end());
   }
   static FenceFlags split_from(std::vector<bool>& flags, ptrdiff_t callers) {
     FenceFlags own{flags[callers],
                    flags[callers + 1],
                    flags[callers + 2],
-                   {flags.begin() + callers + 3, flags.end()}};
+                   flags[callers + 3],
+                   {flags.begin() + callers + 4 + kValueFlags, flags.end()},
+                   is_one_value(flags, callers + 4)};
     flags.resize(callers);
     return own;
   }
@@ -60,8 +65,11 @@ std::vector<bool> Fences::end_epoch(std::string_view topic, Phase next, std::vec
   const bool edited = runtime_.edits.take_news();
   ShardStore::Holdings holdings = store.holdings();
   const auto callers = std::ssize(flags);
-  FenceFlags{holdings.away_from_home, holdings.unsettled, edited, std::move(holdings.held)}
-      .append_to(flags);
+  const PrivateValues::Ballot privates =
+      epoch.paused || topic == kEnd ? PrivateValues::Ballot() : runtime_.privates.ballot();
+  FenceFlags{holdings.away_from_home, holdings.unsettled, edited, !privates.entries.empty(),
+             std::move(holdings.held)}
+      .append_to(flags, privates.digest);
   votes.flags = std::move(flags);
   const bool ends_scope = epoch.phase == Phase::kScope && next != Phase::kScope;
   std::ranges::for_each(transports, &Transport::end_reads);
@@ -81,10 +89,12 @@ std::vector<bool> Fences::end_epoch(std::string_view topic, Phase next, std::vec
   if (any.edited) {
     store.invalidate_caches();
   }
+  const bool reconciled =
+      any.has_private && runtime_.privates.reconcile(privates, any.private_alike);
   store.settle(any.held, epoch.paused);
   const auto shares_homes = [](const auto& transport) { return transport->traits.shares_homes; };
   const bool homes_have_changed =
-      any.away_from_home || (!ends_scope && (any.unsettled || any.edited));
+      any.away_from_home || reconciled || (!ends_scope && (any.unsettled || any.edited));
   if (homes_have_changed && next != Phase::kScope &&
       std::ranges::any_of(transports, shares_homes)) {
     publish_homes();
@@ -156,27 +166,23 @@ void Fences::agree(std::string_view op, uint64_t value) {
 }
 
 bool Fences::is_alike(std::string_view op, uint64_t value) {
-  constexpr size_t kBits = 64;
   const auto held = runtime_.lock_to_write();
-  std::vector<bool> flags;  // Whether some rank has each bit set, and whether some has it clear.
-  for (size_t bit = 0; bit < kBits; ++bit) {
-    const bool set = (value >> bit & 1U) != 0;
-    flags.insert(flags.end(), {set, !set});
-  }
+  std::vector<bool> flags;
+  append_value(flags, value);
   barrier(op, [&] { flags = runtime_.mesh.vote(op, runtime_.store.digest(), {flags}).flags; });
-  return std::ranges::count(flags, true) == kBits;
+  return is_one_value(flags);
 }
 
-// In a scope the others may be waiting for this rank's part of some other work, so they agree
+// In lockstep the others may be waiting for this rank's part of some other work, so they agree
 // first.
 void Fences::before_collective(std::string_view op, c10::function_ref<std::vector<int>()> ranks) {
-  if (!(in_scope() || runtime_.edits.is_busy()) || !runtime_.mesh.order().is_fence_thread()) {
+  if (!(in_lockstep() || runtime_.edits.is_busy()) || !runtime_.mesh.order().is_fence_thread()) {
     return;
   }
   const auto held = runtime_.lock_to_write();
   const NoDispatchGuard hidden;
   runtime_.edits.announce();
-  if (const Channel& row = runtime_.channel; in_scope() && row.size() > 1) {
+  if (const Channel& row = runtime_.channel; in_lockstep() && row.size() > 1) {
     const std::vector<int> members = ranks();
     const auto takes_part = [&](int peer) {
       return std::ranges::find(members, row.global_rank(peer)) != members.end();
@@ -192,7 +198,7 @@ void Fences::retire(int64_t bytes) {
   const auto held = runtime_.lock_to_write();
   count_retired(bytes + kBookkeeping);
   if (has_retired_too_much()) {
-    fence("an assignment", runtime_.epoch.phase);
+    fence("the release of old values", runtime_.epoch.phase);
   }
 }
 
@@ -203,32 +209,43 @@ void Fences::own_scope() {
 
 void Fences::enter_scope(std::string_view topic) {
   const auto held = runtime_.lock_to_write();
+  if (in_scope() && !in_lockstep()) {
+    fence(topic, Phase::kScope);
+  }
+  open_scope(topic, {});
+  begin_lockstep();
+}
+
+std::vector<bool> Fences::enter_step(std::vector<bool> flags) {
+  const auto held = runtime_.lock_to_write();
+  return open_scope(kStep, std::move(flags));
+}
+
+std::vector<bool> Fences::open_scope(std::string_view topic, std::vector<bool> flags) {
   TORCH_CHECK(
       scope_depth_ == 0 || in_scope(), "lazyshard: two threads of rank ",
       runtime_.channel.global_rank(),
       " are in an optimizer step or collective scope at once. Run them one after the other.");
   if (scope_depth_ == 0) {
     runtime_.casts.make_all_plain();  // Inside, no rank may read alone.
-    fence(topic, Phase::kScope);
+    flags = fence(topic, Phase::kScope, std::move(flags));
     own_scope();
-    runtime_.store.set_in_scope(true);
   }
   ++scope_depth_;
+  return flags;
 }
 
 void Fences::leave_scope(bool completed) {
   const auto held = runtime_.lock_to_write();
   TORCH_CHECK(in_scope(), "lazyshard: rank ", runtime_.channel.global_rank(),
               " left a collective scope that it had not entered.");
+  lockstep_from_ = scope_depth_ > lockstep_from_ ? lockstep_from_ : INT_MAX;
   if (--scope_depth_ > 0) {
     return;
   }
   scope_thread_ = std::thread::id();
   const auto written = runtime_.pins.take_written_while_held();
-  const auto end = c10::make_scope_exit([&] {
-    overwriting_ = false;
-    runtime_.store.set_in_scope(false);
-  });
+  const auto end = c10::make_scope_exit([&] { overwriting_ = false; });
   if (completed) {
     fence("the end of a step or collective scope", Phase::kForward);
     for (const auto& storage : written) {
@@ -242,13 +259,14 @@ void Fences::pause(std::string_view topic, std::vector<bool> flags,
   {
     const std::lock_guard held(runtime_.lock);
     runtime_.epoch.paused = true;
-    scope_depth_ = 1;
+    scope_depth_ = lockstep_from_ = 1;
     own_scope();
   }
   const auto resume = c10::make_scope_exit([&] {
     const std::lock_guard held(runtime_.lock);
     runtime_.epoch.paused = false;
     scope_depth_ = 0;
+    lockstep_from_ = INT_MAX;
     scope_thread_ = std::thread::id();
   });
   body(fence(topic, Phase::kScope, std::move(flags)));

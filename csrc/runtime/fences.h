@@ -2,6 +2,7 @@
 
 #include <c10/util/FunctionRef.h>
 
+#include <climits>
 #include <thread>
 
 #include "csrc/runtime/epoch.h"
@@ -16,6 +17,7 @@ struct Runtime;
 class Fences {
  public:
   static constexpr std::string_view kStep = "optimizer.step()";
+  static constexpr std::string_view kEnd = "the end of the program";
 
   explicit Fences(Runtime& runtime) : runtime_(runtime) {}
 
@@ -34,9 +36,16 @@ class Fences {
 
   // Scopes nest, and belong to the thread that opened them. One that an exception ends has no
   // fence.
+  //
+  // In lockstep every rank runs the same ops. Otherwise each op on shards is offered first.
   void enter_scope(std::string_view topic);
+  // Collective unless it is nested. It starts out of lockstep, or as the outer one is. Returns what
+  // its fence does.
+  std::vector<bool> enter_step(std::vector<bool> flags);
+  void begin_lockstep() { lockstep_from_ = std::min(lockstep_from_, scope_depth_); }
   void leave_scope(bool completed);
   bool in_scope() const { return scope_thread_ == std::this_thread::get_id(); }
+  bool in_lockstep() const { return in_scope() && scope_depth_ >= lockstep_from_; }
   // The scope's thread is about to change the values that the last write has announced.
   void begin_overwriting() { overwriting_ = true; }
   // For a reader that has just taken the lock. It gives the lock up while it waits.
@@ -54,7 +63,9 @@ class Fences {
   // Old versions are kept for slower peers until the next fence. Every rank counts them alike, so
   // that all fence together when there are too many.
   void count_retired(int64_t bytes) { retired_bytes_ += bytes; }
-  void count_read(const Shard& shard) { retired_bytes_ += in_scope() ? shard.chunk_bytes() : 0; }
+  void count_read(const Shard& shard) {
+    retired_bytes_ += in_lockstep() && !shard.is_private ? shard.chunk_bytes() : 0;
+  }
   bool has_retired_too_much() const { return retired_bytes_ > kRetireBudget; }
   // A tensor of that size has been replaced. It fences if need be.
   void retire(int64_t bytes);
@@ -67,6 +78,7 @@ class Fences {
   void publish_homes();
   void digest_device_hashes();
   void drop_unused_models();
+  std::vector<bool> open_scope(std::string_view topic, std::vector<bool> flags);
   void own_scope();
   void await_end_of_scope();
 
@@ -74,6 +86,7 @@ class Fences {
   std::atomic<std::thread::id> scope_thread_;
   clockid_t scope_clock_{};  // That thread's processor time.
   int scope_depth_ = 0;
+  int lockstep_from_ = INT_MAX;  // The depth of the outermost scope that is in lockstep.
   std::atomic<bool> overwriting_ = false;
   int64_t shared_epoch_ = -1;  // In which the scope's thread was found to be waiting for readers.
   int64_t retired_bytes_ = 0;

@@ -101,6 +101,7 @@ at::Tensor own_part(const ShardedStorage& target, const at::Tensor& flat, const 
       const Scattered whole{flat, layout};
       return scatter_from_first(runtime.mesh, {&whole, 1}).front().to(flat.device());
     }
+    init.end_start();  // Now the values are each rank's own.
   }
   operands.add(item, flat);
   return part_of(flat, layout, rank);

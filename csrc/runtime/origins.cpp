@@ -18,8 +18,9 @@ struct Origin {
   int64_t offset;
   uint64_t hash;
   bool is_part;  // Of a larger buffer.
+  int64_t writes;
 
-  bool matters() const { return !shard->is_freed() && (!shard->was_written() || is_part); }
+  bool matters() const { return !shard->is_freed() && (shard->init.writes == writes || is_part); }
 
   bool is_edited() const {
     if (!storage) {
@@ -61,9 +62,13 @@ void note_origin(const ShardedStorage& sharded, const at::Tensor& origin) {
   release_origins();
   Origins& all = origins();
   const std::lock_guard lock(all.mutex);
-  all.by_shard.emplace(&sharded.shard(),
-                       Origin{sharded.shared_shard(), origin.storage(), origin.storage_offset(),
-                              fingerprint(origin), origin.storage().nbytes() > origin.nbytes()});
+  if (const auto earlier = all.by_shard.find(&sharded.shard()); earlier != all.by_shard.end()) {
+    all.let_go(earlier->second);
+  }
+  all.by_shard.insert_or_assign(
+      &sharded.shard(),
+      Origin{sharded.shared_shard(), origin.storage(), origin.storage_offset(), fingerprint(origin),
+             origin.storage().nbytes() > origin.nbytes(), sharded.shard().init.writes});
   ++all.holds[origin.storage().unsafeGetStorageImpl()];
   all.any = sharded.shard().init.follows_origin = true;
 }

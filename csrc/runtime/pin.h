@@ -5,7 +5,7 @@
 namespace lazyshard {
 
 // Keeps a sharded storage or a lazy cast gathered for as long as it lives. A `writable` one is a
-// private copy.
+// scratch copy.
 class Pin {
  public:
   explicit Pin(ShardedStorage& storage, bool writable = false)

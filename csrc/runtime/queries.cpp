@@ -3,12 +3,13 @@
 #include <unordered_set>
 
 #include "csrc/runtime/runtime.h"
+#include "csrc/tensor/geometry.h"
 
 namespace lazyshard {
 
 std::map<std::string, int64_t> stats_of(c10::ArrayRef<at::Tensor> tensors) {
   std::map<std::string, int64_t> stats{
-      {"shard_bytes", 0}, {"control_messages", 0}, {"arena_bytes", 0}};
+      {"shard_bytes", 0}, {"control_messages", 0}, {"arena_bytes", 0}, {"private_bytes", 0}};
   std::unordered_set<const void*> seen;
   std::vector<const Counters*> models;
   for (const at::Tensor& tensor : tensors) {
@@ -19,6 +20,10 @@ std::map<std::string, int64_t> stats_of(c10::ArrayRef<at::Tensor> tensors) {
     Runtime& runtime = Runtime::of(*storage);
     const ShardMeta& meta = storage->meta();
     stats["shard_bytes"] += meta.layout.length(runtime.channel.rank()) * meta.itemsize();
+    if (tensor.is_leaf() && tensor.grad().defined() && is_ordinary(tensor.grad()) &&
+        ShardedStorage::of(tensor.grad()) == nullptr) {
+      stats["private_bytes"] += tensor.grad().numel() * tensor.grad().element_size();
+    }
     if (seen.insert(&runtime).second) {
       stats["arena_bytes"] += runtime.transports.arena_bytes();
       for (const Channel* channel : runtime.mesh.channels()) {
@@ -27,6 +32,7 @@ std::map<std::string, int64_t> stats_of(c10::ArrayRef<at::Tensor> tensors) {
     }
     if (seen.insert(storage->counters().get()).second) {
       models.push_back(storage->counters().get());
+      stats["private_bytes"] += runtime.privates.count_bytes(*models.back());
     }
   }
   const auto add = [&](const char* name, const std::atomic<int64_t> Counters::*counter) {
@@ -89,6 +95,19 @@ std::vector<int64_t> row_of(const ShardedStorage& storage) {
     ranks.push_back(channel.global_rank(rank));
   }
   return ranks;
+}
+
+bool were_reached(c10::ArrayRef<at::Tensor> parameters) {
+  bool any_sharded = false;
+  for (const at::Tensor& parameter : parameters) {
+    if (const ShardedStorage* storage = ShardedStorage::of(parameter)) {
+      any_sharded = true;
+      if (storage->shard().grad.was_reached) {
+        return true;
+      }
+    }
+  }
+  return !any_sharded;
 }
 
 bool is_first_rank(const ShardedStorage& storage) { return Runtime::of(storage).mesh.is_first(); }

@@ -25,6 +25,10 @@ std::vector<int64_t> local_place(const at::Tensor& tensor);
 
 // The global ranks of the row that splits a tensor.
 std::vector<int64_t> row_of(const ShardedStorage& storage);
+// Whether the last collective backward gave any of them a gradient, on any rank. Also if none is
+// sharded, since only those are watched.
+bool were_reached(c10::ArrayRef<at::Tensor> parameters);
+
 // Whether this is the first rank of its mesh.
 bool is_first_rank(const ShardedStorage& storage);
 // How many ranks its mesh has.

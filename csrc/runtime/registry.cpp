@@ -48,7 +48,7 @@ Registry& registry() {
 }
 
 void shake_hands(Runtime& runtime) {
-  constexpr std::string_view kEnd = "the end of the program";
+  constexpr std::string_view kEnd = Fences::kEnd;
   Watchdog& watchdog = runtime.watchdog;
   watchdog.expect_departures();
   const auto serve_on = c10::make_scope_exit([&] {

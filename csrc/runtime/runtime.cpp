@@ -1,4 +1,5 @@
 #include "csrc/runtime/runtime.h"
+#include <c10/util/ScopeExit.h>
 
 namespace lazyshard {
 
@@ -36,6 +37,29 @@ void Runtime::refuse_capture(c10::Device device, std::string_view doing,
       device, " while it ", doing, " ", what,
       ", which a replay could not repeat. Do that outside the capture, or capture a plain "
       "copy from lazyshard.full_tensor. With torch.compile, use a mode without CUDA graphs.");
+}
+
+// The more memory a wrong guess would cost, the longer a rank waits for one that says nothing.
+bool Runtime::agree_on_write(uint64_t subject) {
+  constexpr int64_t kBytesPerMillisecond = 16 << 10;
+  int64_t bytes = 0;
+  for (const auto& model : models) {
+    for (const auto& unit : model->units) {
+      bytes += unit->layout.bytes;
+    }
+  }
+  const std::chrono::milliseconds patience(
+      std::min<int64_t>(500 + bytes / kBytesPerMillisecond, 60'000));
+  mesh.offers().set_at_write(true);
+  const auto done = c10::make_scope_exit([&] { mesh.offers().set_at_write(false); });
+  return mesh.size() == 1 || mesh.write_offers().agree(subject, patience);
+}
+
+bool Runtime::joins_backward() {
+  refuse_capture(accelerator, "is at", kBackward);
+  mesh.offers().set_at_write(true);
+  const auto done = c10::make_scope_exit([&] { mesh.offers().set_at_write(false); });
+  return mesh.write_offers().joins_backward();
 }
 
 void Runtime::end_write(StoredShards shards) {

@@ -5,6 +5,7 @@
 #include "csrc/runtime/gather/casts.h"
 #include "csrc/runtime/gather/pins.h"
 #include "csrc/runtime/local_edits.h"
+#include "csrc/runtime/private_values.h"
 #include "csrc/runtime/reduce/parameters.h"
 #include "csrc/runtime/setup/model.h"
 #include "csrc/store/shard_server.h"
@@ -27,6 +28,7 @@
 //   2. context     Runtime::lock: Fences, Pins, Prefetcher, Gathers, each GatherCache, Casts,
 //                  LocalEdits, Parameters, the models, and each shard's GatherState.
 //   3. transport   CacheEntry::polling; the process's turn, then Offers, then its Launcher.
+//                  Or WriteOffers.
 //   4. store       ShardServer or ReleaseVote, then ShardStore: each shard's data and version.
 //                  Or the Downloader, which is held while the device copies.
 //   5. control     Channel, Watchdog, Link and each Connection, each held alone; or Teardown,
@@ -36,7 +38,8 @@
 // The last three threads never take the first two locks, so they serve whatever the program does.
 //
 // The process-wide tables (contexts, origins, handles, CollectiveOrder) have a lock each, which
-// ranks below the context's. CollectiveOrder's and each BufferPool's are held alone too.
+// ranks below the context's. CollectiveOrder's, PrivateValues' and each BufferPool's are held
+// alone too.
 //
 // A holder of the first two may need the GIL: for the interrupt check, an early step or a tensor's
 // reference count. So nothing waits for them under the GIL. Ops release it, ContextLock does before
@@ -58,6 +61,9 @@ struct Runtime {
   // Throws if a graph is being captured on `device`. `doing` and `what` say what this rank does.
   void refuse_capture(c10::Device device, std::string_view doing, std::string_view what) const;
 
+  // Whether every rank offers `subject` too. The caller holds the lock. See WriteOffers.
+  bool agree_on_write(uint64_t subject);
+  bool joins_backward();
   // ShardStore::end_write, after which the peers that were ahead get their answers.
   void end_write(StoredShards shards);
   // False once the ranks have agreed that nothing here is left.
@@ -76,7 +82,8 @@ struct Runtime {
   Epoch epoch;  // Only `fences` changes it.
   Gathers gathers{lock, channel, client, transports, epoch, [this] { return fences.in_scope(); }};
   Prefetcher prefetcher{gathers, mesh.offers(), epoch};
-  Pins pins{channel, gathers, prefetcher, release_vote};
+  PrivateValues privates{*this};
+  Pins pins{channel, gathers, prefetcher, release_vote, privates};
   Casts casts{*this};
   LocalEdits edits{channel, store};
   Parameters parameters;

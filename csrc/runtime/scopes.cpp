@@ -1,9 +1,8 @@
 #include "csrc/runtime/scopes.h"
 
-#include "csrc/runtime/guards/no_sync.h"
 #include "csrc/runtime/reduce/backward_pass.h"
+#include "csrc/runtime/reduce/reach.h"
 #include "csrc/runtime/registry.h"
-#include "csrc/runtime/tensors.h"
 
 namespace lazyshard {
 namespace {
@@ -11,6 +10,7 @@ namespace {
 struct Scope {
   std::string_view topic;
   std::vector<std::shared_ptr<ShardingContext>> contexts;
+  std::shared_ptr<const Step> step{};
 };
 
 thread_local std::vector<Scope> open_scopes;
@@ -34,10 +34,14 @@ void for_all(Items& items, Step step) {
 }
 
 void open_scope(const Scope& scope) {
-  open_scopes.push_back({scope.topic, {}});
+  open_scopes.push_back({scope.topic, {}, scope.step});
   try {
     for (const auto& context : scope.contexts) {
-      context->runtime().fences.enter_scope(scope.topic);
+      if (!scope.step) {
+        context->runtime().fences.enter_scope(scope.topic);
+      } else if (!open_step(context->runtime(), *scope.step)) {
+        continue;
+      }
       open_scopes.back().contexts.push_back(context);
     }
   } catch (...) {
@@ -46,28 +50,7 @@ void open_scope(const Scope& scope) {
   }
 }
 
-// Collective if any has been under no_sync, since only some ranks may have a gradient.
-void refuse_unsynced_gradients(c10::ArrayRef<at::Tensor> parameters) {
-  Runtime* runtime = nullptr;
-  std::string mine;
-  for (const at::Tensor& parameter : parameters) {
-    const ShardedStorage* storage = ShardedStorage::of(parameter);
-    if (storage != nullptr && storage->shard().grad.unsynced) {
-      runtime = runtime != nullptr ? runtime : &Runtime::of(*storage);
-      if (mine.empty() && parameter.grad().defined()) {
-        mine = c10::str(storage->meta().name, " on rank ", runtime->channel.global_rank());
-      }
-    }
-  }
-  const std::string problem = runtime != nullptr ? runtime->mesh.first_text(mine) : "";
-  TORCH_CHECK(problem.empty(), "lazyshard: the gradient of ", problem,
-              " comes from a backward under no_sync, and has not been averaged. Run the last "
-              "backward before a step outside no_sync.");
-}
-
-}  // namespace
-
-void enter_scope(std::string_view topic, c10::ArrayRef<at::Tensor> tensors) {
+Scope scope_over(std::string_view topic, c10::ArrayRef<at::Tensor> tensors) {
   Scope scope{topic, {}};
   for (const at::Tensor& tensor : tensors) {
     const ShardedStorage* storage = ShardedStorage::of(tensor);
@@ -77,26 +60,21 @@ void enter_scope(std::string_view topic, c10::ArrayRef<at::Tensor> tensors) {
       scope.contexts.push_back(storage->context().shared_from_this());
     }
   }
-  open_scope(scope);
+  return scope;
 }
 
-void enter_step(c10::ArrayRef<at::Tensor> parameters, c10::ArrayRef<at::Tensor> states,
-                c10::IntArrayRef owners) {
-  enter_scope(Fences::kStep, parameters);
-  try {
-    for (const at::Tensor& parameter : parameters) {
-      if (const ShardedStorage* storage = ShardedStorage::of(parameter)) {
-        storage->shard().init.end_start();
-      }
-    }
-    refuse_unsynced_gradients(parameters);
-    for (size_t index = 0; index < states.size(); ++index) {
-      match_state(parameters.at(owners.at(index)), states[index]);
-    }
-  } catch (...) {
-    leave_scope(false);
-    throw;
-  }
+}  // namespace
+
+void enter_scope(std::string_view topic, c10::ArrayRef<at::Tensor> tensors) {
+  open_scope(scope_over(topic, tensors));
+}
+
+bool enter_step(Step step) {
+  release_plain_state(step);
+  Scope scope = scope_over(Fences::kStep, step.parameters);
+  scope.step = std::make_shared<Step>(std::move(step));
+  open_scope(scope);
+  return std::ranges::all_of(scope.contexts, &ShardingContext::in_lockstep);
 }
 
 void enter_scope(std::string_view topic) {
@@ -149,6 +127,9 @@ ProgramsCall::ProgramsCall(c10d::ProcessGroup& group, std::string_view op, Kind 
     }
     const bool is_of_all =
         is_collective && group.getSize() >= runtime.mesh.size() && runtime.mesh.is_within(ranks());
+    if (is_of_all && runtime.mesh.order().is_fence_thread()) {
+      runtime.mesh.write_offers().count_collective();
+    }
     if (on_device) {
       suspended_.push_back(context);
       runtime.mesh.offers().suspend(is_of_all);
@@ -197,9 +178,7 @@ void resume_scopes(bool completed) {
 int64_t count_open_backwards() { return std::ssize(open_passes); }
 
 void begin_backward(Backward backward) {
-  for (const at::Tensor& parameter : NoSync::all_parameters()) {
-    backward.local.insert(parameter.unsafeGetTensorImpl());
-  }
+  add_unsynced(backward.local);
   suspend_scopes();
   std::vector<std::unique_ptr<BackwardPass>> passes;
   try {
@@ -207,7 +186,9 @@ void begin_backward(Backward backward) {
     check_for_broken_rules();
     for (const auto& context : contexts) {
       const Runtime& runtime = context->runtime();
-      if (!runtime.parameters.entries().empty() || !runtime.replicas.entries().empty()) {
+      if (backward.is_alone) {
+        begin_alone(context->runtime(), backward);
+      } else if (!runtime.parameters.entries().empty() || !runtime.replicas.entries().empty()) {
         passes.push_back(std::make_unique<BackwardPass>(context, backward));
       }
     }

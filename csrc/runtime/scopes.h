@@ -4,6 +4,7 @@
 
 #include "csrc/compat/c10d_fwd.h"
 #include "csrc/runtime/context.h"
+#include "csrc/runtime/steps.h"
 
 // Parts of a program that all ranks run together, across every context of the process. They are
 // pairs of calls, not guards, so that Python can open and close them.
@@ -17,10 +18,8 @@ constexpr std::string_view kLoadTopic = "a load or a similar write";
 void enter_scope(std::string_view topic, c10::ArrayRef<at::Tensor> tensors);
 // A collective scope on every context.
 void enter_scope(std::string_view topic);
-// The scope of an optimizer's step. It refuses gradients that no_sync has left unaveraged, and
-// stores each of `states` as the parameter at its place in `owners` is stored.
-void enter_step(c10::ArrayRef<at::Tensor> parameters, c10::ArrayRef<at::Tensor> states,
-                c10::IntArrayRef owners);
+// The scope of an optimizer's step. Returns whether it is in lockstep on every context.
+bool enter_step(Step step);
 // Closes this thread's innermost scope.
 void leave_scope(bool completed);
 
@@ -63,9 +62,11 @@ struct Backward {
   Set local{};    // Parameters under no_sync, whose gradients stay dense and this rank's own.
   Set stepped{};  // Parameters that `step` may update, and free the gradients of, along the way.
   std::function<void(const std::vector<at::Tensor>&)> step{};
+  bool is_alone = false;   // It averages nothing, and waits for nobody.
+  bool is_uneven = false;  // Some ranks have joined, and will neither clip nor step.
 };
 
-// A BackwardPass on every context that has parameters. One thread at a time.
+// A BackwardPass on every context that has parameters, unless it is alone. One thread at a time.
 void begin_backward(Backward backward);
 void end_backward(bool completed);
 // How many of this thread's have begun and not ended.

@@ -16,7 +16,6 @@ struct GatherState {
   bool read_in_full = false;  // An op has read it, and not a cast of it, since the last backward.
   c10::ScalarType wanted_as;  // The dtype that serves its readers.
   std::optional<c10::ScalarType> param_dtype;  // What mixed precision gives its forward.
-  bool is_gradient = false;
 };
 
 // How it came by its values; see initialization.h. Any reader may look at the flags.
@@ -28,6 +27,12 @@ struct InitState {
   std::atomic<bool> overruled = false;  // Meanwhile it got the first rank's values for its own.
   std::atomic<bool> follows_origin = false;  // Each read checks it. See origins.h.
 
+  std::atomic<int64_t> writes = 0;  // By the program, shared or private.
+
+  void note_write() {
+    follows_origin = false;
+    ++writes;
+  }
   void end_start() { starting = starting && uninitialized; }
 };
 
@@ -37,7 +42,20 @@ struct GradState {
   bool unsynced = false;  // A backward under no_sync has left it a gradient of this rank alone.
   std::optional<bool> comes_late;  // Whether its gradient has ever come in several parts.
   bool tied = false;               // Several parameters are views of it.
+  bool was_reached = false;        // By the last collective backward, on any rank.
+  int64_t stepped_at = 0;          // Its model's count of averages at its last step.
   bool is_aliased = false;         // Its `.grad` is plain, and another tensor shows that memory.
+};
+
+// Of a tensor that is a `.grad`. Any reader may look.
+struct AverageState {
+  std::atomic<bool> is_gradient = false;
+  // Every rank has it as its `.grad`, and goes on to the same clipping and the same step.
+  std::atomic<bool> is_common = false;
+  // A backward is adding to its shards in place. Each keeps its old values until every rank has
+  // sent its part, so that backward may read it until this rank does.
+  enum class Sum : uint8_t { kNone, kOpen, kClosed };
+  std::atomic<Sum> sum = Sum::kNone;
 };
 
 // A stored shard, with what the runtime keeps about it. See Note [Threads and locks].
@@ -51,6 +69,8 @@ struct Shard final : StoredShard {
   GatherState gather{.wanted_as = dtype};
   InitState init;
   GradState grad{.reduce_dtype = dtype};
+  AverageState average;
+  std::atomic<bool> is_private = false;  // Only PrivateValues changes it.
 };
 
 using ShardPtr = std::shared_ptr<Shard>;

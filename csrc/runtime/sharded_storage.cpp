@@ -13,12 +13,14 @@ ShardedStorage::ShardedStorage(std::shared_ptr<ShardingContext> context, ShardPt
 
 void ShardedStorage::release_resources() {
   if (context_ != nullptr) {
-    if (Runtime& runtime = context_->runtime(); !runtime.is_forked()) {
+    if (Runtime& runtime = context_->runtime(); !runtime.is_forked() && !is_plain()) {
       runtime.store.release(*shard_);  // After a fork, its lock may be held by nobody.
+      runtime.privates.forget(*shard_);
     }
     context_.reset();
     shard_.reset();
   }
+  values_.reset();
   LazyStorage::release_resources();
 }
 
@@ -36,6 +38,15 @@ bool ShardedStorage::is_split_like(const ShardedStorage& other) const {
 
 bool ShardedStorage::is_in_unit() const { return shard_->gather.unit != nullptr; }
 
+bool ShardedStorage::is_private() const { return shard_->is_private; }
+
+bool ShardedStorage::is_gradient() const { return shard_->average.is_gradient; }
+
+c10::Storage ShardedStorage::leave_behind(at::Tensor values) {
+  take_values(std::move(values));
+  return {c10::make_intrusive<ShardedStorage>(context_, shard_)};
+}
+
 const at::Tensor& ShardedStorage::local_data() const { return shard_->data(); }
 
 uint64_t ShardedStorage::value_hash() const { return mix(shard_->id(), shard_->version().history); }
@@ -47,9 +58,13 @@ bool is_whole_view(const at::Tensor& tensor) {
          tensor.is_non_overlapping_and_dense() && !tensor.is_conj() && !tensor.is_neg();
 }
 
-bool lines_up(const at::Tensor& tensor, const at::Tensor& sharded) {
+bool is_laid_out_like(const at::Tensor& tensor, const at::Tensor& sharded) {
   return is_whole_view(tensor) && same_geometry(tensor, sharded) &&
          ShardedStorage::of(tensor)->is_split_like(*ShardedStorage::of(sharded));
+}
+
+bool lines_up(const at::Tensor& tensor, const at::Tensor& sharded) {
+  return is_laid_out_like(tensor, sharded) && !ShardedStorage::of(tensor)->is_private();
 }
 
 ShardedStorage& sharded_storage(const at::Tensor& tensor, const char* function) {

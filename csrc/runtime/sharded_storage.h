@@ -39,7 +39,8 @@ class ShardedStorage final : public PinnableStorage {
 
   // Null unless `tensor` is sharded.
   static ShardedStorage* of(const at::TensorBase& tensor) {
-    return storage_of<ShardedStorage>(tensor);
+    auto* storage = storage_of<ShardedStorage>(tensor);
+    return storage != nullptr && !storage->is_plain() ? storage : nullptr;
   }
 
   ShardingContext& context() const { return *context_; }
@@ -51,6 +52,16 @@ class ShardedStorage final : public PinnableStorage {
   bool is_split_like(const ShardedStorage& other) const;
   // True if it is a parameter of a model, and gathered with its neighbours.
   bool is_in_unit() const;
+
+  // See Note [Private tensors].
+  bool is_private() const;
+  bool is_gradient() const;
+
+  // For the writer's thread. This storage becomes a plain one with `values`, for the tensors that
+  // still show it, and the result takes over the shard.
+  c10::Storage leave_behind(at::Tensor values);
+  // The same thread. Each comes to show the other's shard, which must be split like its own.
+  void swap_shards(ShardedStorage& other) { shard_.swap(other.shard_); }
 
   // For the writer's thread. This rank's elements, to be changed only inside
   // ShardingContext::write.
@@ -71,6 +82,8 @@ class ShardedStorage final : public PinnableStorage {
 bool is_whole_view(const at::Tensor& tensor);
 
 // True if `tensor` is a whole view of which each rank has the same elements as of `sharded`.
+bool is_laid_out_like(const at::Tensor& tensor, const at::Tensor& sharded);
+// True if, besides, its shards hold its value: it is not private.
 bool lines_up(const at::Tensor& tensor, const at::Tensor& sharded);
 
 // Throws a ValueError that names `function` unless `tensor` is sharded.

@@ -9,6 +9,7 @@
 #include "csrc/runtime/origins.h"
 #include "csrc/runtime/pin.h"
 #include "csrc/runtime/runtime.h"
+#include "csrc/runtime/scopes.h"
 #include "csrc/tensor/geometry.h"
 #include "csrc/transport/scatter.h"
 #include "csrc/util/hash.h"
@@ -37,6 +38,50 @@ at::Tensor keep_own_part(const ShardedStorage& like, const at::Tensor& dense,
       std::make_shared<Shard>(std::move(name), layout, mine, dense.device(), like.shard().counters);
   return context.create(std::move(shard), dense.sizes(), dense.strides(), "an assignment",
                         operands);
+}
+
+// Whether every rank is about to give `storage`, or state of its own, the value of `dense`.
+bool agrees_on_value(ShardedStorage* storage, std::string_view op, const at::Tensor& dense,
+                     bool replaces) {
+  if (storage->context().in_lockstep()) {
+    return !Runtime::of(*storage).privates.is_borrowed(storage->shard());
+  }
+  OperandHashes operands;
+  if (replaces) {
+    operands.replace();
+  }
+  operands.add(0, dense);
+  return storage->context().agrees_on({&storage, 1}, op, operands);
+}
+
+// A new shard needs every rank, so it is the old aliases that leave, with the old value.
+void assign_privately(const at::Tensor& tensor, const at::Tensor& dense) {
+  ShardedStorage* storage = ShardedStorage::of(tensor);
+  ShardingContext& context = storage->context();
+  const auto held = context.runtime().lock_to_write();
+  at::Tensor value = flatten_like(dense, dense).clone();
+  context.runtime().casts.make_plain(storage->shard());
+  if (tensor.storage().use_count() > 1) {
+    rebind(tensor, make_lazy_tensor(storage->leave_behind(context.copy_of(*storage)),
+                                    tensor.scalar_type(), tensor.sizes(), tensor.strides()));
+    storage = ShardedStorage::of(tensor);
+  }
+  if (context.runtime().privates.is_borrowed(storage->shard())) {
+    context.runtime().privates.forget(storage->shard());
+  }
+  context.write_privately(*storage, std::move(value), /*was_offered=*/true);
+  mark_initialized(tensor);
+}
+
+std::vector<ShardingContext*> contexts_of(c10::ArrayRef<at::Tensor> sharded) {
+  std::vector<ShardingContext*> contexts;
+  for (const at::Tensor& tensor : sharded) {
+    ShardingContext* context = &ShardedStorage::of(tensor)->context();
+    if (std::ranges::find(contexts, context) == contexts.end()) {
+      contexts.push_back(context);
+    }
+  }
+  return contexts;
 }
 
 }  // namespace
@@ -87,6 +132,21 @@ at::Tensor checked_local_shard(const at::Tensor& tensor) {
                     "lazyshard: local_shard takes a whole sharded tensor, not a partial view of ",
                     storage.meta().name, ".");
   check_initialized(tensor);
+  if (storage.is_private()) {  // Perhaps only since the last fence, with one value on all ranks.
+    const NoDispatchGuard hidden;
+    ShardedStorage* target = ShardedStorage::of(tensor);
+    ShardingContext& context = storage.context();
+    const at::Tensor value = context.copy_of(*target);
+    TORCH_CHECK(
+        !context.in_lockstep() && agrees_on_value(target, "local_shard", value, /*replaces=*/false),
+        "lazyshard: rank ", context.global_rank(), " holds a value of its own of ",
+        storage.meta().name,
+        ", so that tensor has no shards for now. Use the tensor itself, or broadcast it first.");
+    context.write({&target, 1}, "local_shard", OperandHashes(), [&] {
+      storage.local_data().copy_(part_of(value, storage.meta().layout, context.rank()));
+    });
+    context.end_privacy(*target);
+  }
   return local_elements(tensor, /*watched=*/true);
 }
 
@@ -101,10 +161,50 @@ void verify_all(c10::ArrayRef<at::Tensor> sharded) {
   }
 }
 
+void refuse_private(c10::ArrayRef<at::Tensor> sharded, int64_t ranks, const std::string& function) {
+  for (ShardingContext* context : contexts_of(sharded)) {
+    if (context->runtime().mesh.size() > ranks) {
+      continue;
+    }
+    const auto held = context->runtime().lock_to_write();
+    context->runtime().fences.check_in(function);
+    for (const at::Tensor& tensor : sharded) {
+      const ShardedStorage& storage = *ShardedStorage::of(tensor);
+      TORCH_CHECK(&storage.context() != context || !storage.is_private(), "lazyshard: rank ",
+                  context->global_rank(), " holds a value of its own of ", storage.meta().name,
+                  ", and ", function,
+                  " needs one that all ranks share. Broadcast or all-reduce it "
+                  "first, or let each rank keep its own with torch.save.");
+    }
+  }
+}
+
+void take_first_values(c10::ArrayRef<at::Tensor> sharded) {
+  enter_scope(kLoadTopic, sharded);
+  run_then_close(
+      [&] {
+        for (const at::Tensor& tensor : sharded) {
+          if (is_whole_view(tensor) && ShardedStorage::of(tensor)->is_private()) {
+            write_from_first(tensor, plain_copy(tensor));
+          }
+        }
+      },
+      leave_scope);
+}
+
+void borrow_buffer(const at::Tensor& sharded, const at::Tensor& buffer) {
+  const ShardedStorage& storage = sharded_storage(sharded, "shard");
+  const auto held = Runtime::of(storage).lock_to_write();
+  const NoDispatchGuard hidden;
+  buffer.copy_(plain_copy(sharded));
+  Runtime::of(storage).privates.borrow(storage.shared_shard(), flatten_like(buffer, sharded));
+}
+
 std::optional<int64_t> hash_of_values(c10::ArrayRef<at::Tensor> tensors) {
   uint64_t hash = 0;
   for (const at::Tensor& tensor : tensors) {
-    if (!is_whole_view(tensor) ||
+    if (!is_whole_view(tensor) || ShardedStorage::of(tensor)->is_private() ||
+        !ShardedStorage::of(tensor)->shard().average.is_common ||
         !ShardedStorage::of(tensor)->is_stored_with(*ShardedStorage::of(tensors.front()))) {
       return std::nullopt;
     }
@@ -152,12 +252,12 @@ std::vector<bool> end_overwrite(c10::ArrayRef<at::Tensor> sharded, std::vector<b
       }
     }
   });
-  std::vector<ShardingContext*> contexts;
-  for (const at::Tensor& tensor : sharded) {
-    ShardingContext* context = &ShardedStorage::of(tensor)->context();
-    if (std::ranges::find(contexts, context) == contexts.end()) {
-      changed = contexts.emplace_back(context)->runtime().fences.fence("the end of a load",
-                                                                       Phase::kScope, changed);
+  for (ShardingContext* context : contexts_of(sharded)) {
+    changed = context->runtime().fences.fence("the end of a load", Phase::kScope, changed);
+  }
+  for (size_t index = 0; index < sharded.size(); ++index) {
+    if (ShardedStorage& storage = *ShardedStorage::of(sharded[index]); changed[index]) {
+      storage.context().end_privacy(storage);
     }
   }
   return {changed.begin(), changed.end()};
@@ -174,6 +274,7 @@ void write_from_first(const at::Tensor& sharded, const at::Tensor& plain) {
                         shard.layout};
   const at::Tensor mine = scatter_from_first(context.runtime().mesh, {&whole, 1}).front();
   context.write({&storage, 1}, kOp, OperandHashes(), [&] { shard.data().copy_(mine); });
+  context.end_privacy(*storage);
 }
 
 at::Tensor from_local(const at::Tensor& local, const at::Tensor& like, std::string_view op,
@@ -203,6 +304,17 @@ void assign_data(const at::Tensor& tensor, const at::Tensor& value) {
   make_cast_plain(value);
   const NoDispatchGuard hidden;
   const at::Tensor dense = as_dense(theirs != nullptr ? plain_copy(value) : value);
+  const bool keeps_form = is_whole_view(tensor) && dense.sizes() == tensor.sizes() &&
+                          same_geometry(dense, tensor) && dense.dtype() == tensor.dtype() &&
+                          dense.device() == tensor.device();
+  if (keeps_form &&
+      !agrees_on_value(ShardedStorage::of(tensor), "an assignment", dense, /*replaces=*/true)) {
+    assign_privately(tensor, dense);
+    if (dense.is_same(value)) {
+      note_origin(*ShardedStorage::of(tensor), value);
+    }
+    return;
+  }
   const ChunkLayout::Split* split = storage.shard().layout.split();
   const int ranks = storage.context().size();
   const ChunkLayout layout = split != nullptr && std::ssize(split->sizes) == dense.dim()
@@ -235,30 +347,30 @@ void unshard_in_place(const at::Tensor& tensor) {
   }
 }
 
-void match_state(const at::Tensor& parameter, const at::Tensor& state) {
-  const ShardedStorage* storage = ShardedStorage::of(parameter);
-  if (storage == nullptr) {
-    unshard_in_place(state);
-    return;
-  }
+bool match_state(const at::Tensor& parameter, const at::Tensor& state) {
+  ShardedStorage* storage = ShardedStorage::of(parameter);
   // A scalar parameter's state cannot be told from a step count, which must stay whole.
   if (!is_ordinary(state) || state.dim() == 0 || state.sizes() != parameter.sizes() ||
-      !is_whole_view(parameter)) {
-    return;
+      !is_whole_view(parameter) || storage->is_private()) {
+    return true;
   }
   const ShardedStorage* own = ShardedStorage::of(state);
   if (own == nullptr && state.storage().nbytes() > state.nbytes() &&
       state.storage().use_count() > 1) {
-    return;  // The optimizer may work on the buffer that it is part of.
+    return true;  // The optimizer may work on the buffer that it is part of.
   }
   if (own == nullptr ? state.device() == parameter.device() : !own->is_split_like(*storage)) {
     const NoDispatchGuard hidden;
     const at::Tensor plain = own != nullptr ? plain_copy(state) : state;
     const at::Tensor laid_out =
         flatten_like(plain, parameter).as_strided(parameter.sizes(), parameter.strides());
+    if (!agrees_on_value(storage, "the sharding of state", laid_out, /*replaces=*/false)) {
+      return false;
+    }
     rebind(state, keep_own_part(*storage, laid_out, storage->shard().layout,
                                 derived_name(storage->shard().name)));
   }
+  return true;
 }
 
 }  // namespace lazyshard

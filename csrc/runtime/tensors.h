@@ -22,6 +22,14 @@ at::Tensor checked_local_shard(const at::Tensor& tensor);
 // Throws unless the owners of each tensor have made the same writes to it.
 void verify_all(c10::ArrayRef<at::Tensor> sharded);
 
+// Collective on each of their contexts that has no more than `ranks` ranks. Throws on all if the
+// ranks hold different values of any, which `function` cannot work with.
+void refuse_private(c10::ArrayRef<at::Tensor> sharded, int64_t ranks, const std::string& function);
+// Collective. Those whose values differ between the ranks get the first rank's.
+void take_first_values(c10::ArrayRef<at::Tensor> sharded);
+// The plain, dense `buffer` gets the value of `sharded`, and holds it from then on.
+void borrow_buffer(const at::Tensor& sharded, const at::Tensor& buffer);
+
 // Writes that leave the values to the caller, who fills local_elements before the scope ends.
 // `numbers` and `plain` are its operands.
 void begin_overwrite(c10::ArrayRef<at::Tensor> sharded, c10::ArrayRef<double> numbers,
@@ -46,11 +54,12 @@ void assign_data(const at::Tensor& tensor, const at::Tensor& value);
 void unshard_in_place(const at::Tensor& tensor);
 void unshard_gradient(const at::Tensor& tensor);
 
-// Shards optimizer state that has its sharded parameter's shape, and undoes that for a plain one.
-void match_state(const at::Tensor& parameter, const at::Tensor& state);
+// In a scope. Shards optimizer state that has its sharded parameter's shape. False if the ranks'
+// differ, and then it stays as it is.
+bool match_state(const at::Tensor& parameter, const at::Tensor& state);
 
 // Equal on all ranks if they have written the same values to `tensors`. Nothing unless all of those
-// are whole sharded tensors that are stored together.
+// are whole gradients that every rank has just been given, and are stored together.
 std::optional<int64_t> hash_of_values(c10::ArrayRef<at::Tensor> tensors);
 
 }  // namespace lazyshard

@@ -62,9 +62,8 @@ bool ShardServer::look_up(Pending& pending) {
       }
       pending.refusal =
           c10::str("rank ", reader, " read ", found.name, " after rank ", channel_.global_rank(),
-                   " had overwritten or freed it. Inside optimizer.step() and "
-                   "lazyshard.collective() every rank must run the same ops; read it outside. ",
-                   store_.advice_on_writes());
+                   " had overwritten or freed it. Inside lazyshard.collective() and the steps of "
+                   "torch's optimizers every rank must run the same ops; read it outside.");
       return true;
     }
     if (found.state != State::kReady) {
@@ -72,7 +71,7 @@ bool ShardServer::look_up(Pending& pending) {
       pending.refusal =
           c10::str("ranks ", reader, " and ", channel_.global_rank(), " made different writes to ",
                    found.name.empty() ? request.newest : found.name,
-                   differs ? ": other ops, or other values. " : ". ", store_.advice_on_writes(),
+                   differs ? ": other ops, or other values. " : ". ", WriteLog::kAdviceOnWrites,
                    differs ? " " : "", differs ? WriteLog::kAdviceOnValues : "");
       return true;
     }

@@ -117,7 +117,7 @@ void ShardStore::begin_write(StoredShards shards, std::string_view op, bool in_p
         shard.read_ = false;
         shard.loan_.reset();
       }
-      shard.written_ = shard.writing_ = true;
+      shard.writing_ = true;
       shard.history_before_ = shard.now_.version.history;
       set_history(shard, operands.replaces() ? shard.layout.numel() : shard.history_before_);
       shard.norm_.reset();
@@ -194,6 +194,17 @@ void ShardStore::invalidate_caches() {
     shard->norm_.reset();
     shard->settled_version_ = -1;
   }
+}
+
+void ShardStore::invalidate(StoredShard& shard) {
+  const std::lock_guard lock(mutex_);
+  ++shard.generation_;
+  shard.norm_.reset();
+}
+
+std::vector<StoredShardPtr> ShardStore::shards() {
+  const std::lock_guard lock(mutex_);
+  return shards_;
 }
 
 void ShardStore::end_write(StoredShards shards) {

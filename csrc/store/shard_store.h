@@ -8,10 +8,10 @@
 #include "csrc/tensor/fingerprint.h"
 
 // Note [Versions and fences]
-// Ranks create and write sharded tensors in the same order, so counting gives each tensor an id and
-// a version that they all agree on. A read asks the owners for (id, version). An owner that is
-// behind answers when it gets there. An owner that is ahead still has that version: a write goes to
-// a copy and retires the old snapshot.
+// Ranks create and write shards in the same order (see Note [Private tensors] for the rest), so
+// counting gives each tensor an id and a version that they all agree on. A read asks the owners for
+// (id, version). An owner that is behind answers when it gets there. An owner that is ahead still
+// has that version: a write goes to a copy and retires the old snapshot.
 //
 // A fence is a barrier that ends an epoch. After it nobody needs an older version, so retired
 // snapshots go, with the shards that every rank has freed. Inside a collective scope, which a fence
@@ -56,6 +56,8 @@ class ShardStore final : public WriteLog {
   void set_norm(StoredShard& shard, Statistic norm);
   // Makes every gathered copy and known norm stale.
   void invalidate_caches();
+  // The same for one shard, whose data stays as it is.
+  void invalidate(StoredShard& shard);
 
   void mark_read(StoredShard& shard);
   void release(StoredShard& shard);
@@ -76,6 +78,8 @@ class ShardStore final : public WriteLog {
     bool unsettled;          // or has at least been written since the last fence.
   };
   Holdings holdings();
+  // In id order.
+  std::vector<StoredShardPtr> shards();
   // Returns data to its homes, and forgets what is retired or held by no rank. A pause leaves the
   // homes alone, since the backward that reads them goes on.
   void settle(const std::vector<bool>& held_anywhere, bool pausing);
@@ -93,9 +97,6 @@ class ShardStore final : public WriteLog {
   void pass_barrier();
   bool at_barrier() const { return at_barrier_; }
   int64_t barriers() const { return barriers_; }
-
-  void set_in_scope(bool in_scope) { in_scope_ = in_scope; }
-  bool in_scope() const override { return in_scope_; }
 
   // The freed shards that still take memory, and a way to drop them ahead of the next fence.
   std::vector<StoredShardPtr> freed();
@@ -139,7 +140,6 @@ class ShardStore final : public WriteLog {
   std::atomic<int64_t> writes_ = 0;
   std::atomic<int64_t> barriers_ = 0;
   std::atomic<bool> at_barrier_ = false;
-  std::atomic<bool> in_scope_ = false;
 };
 
 }  // namespace lazyshard

@@ -54,9 +54,8 @@ class StoredShard : public ShardMeta {
   }
   // The whole tensor's 2-norm, while it is known.
   const std::optional<Statistic>& norm() const { return norm_; }
-  // For any thread: whether this rank's tensor is gone, and whether it has ever been written.
+  // For any thread: whether this rank's tensor is gone.
   bool is_freed() const { return freed_; }
-  bool was_written() const { return written_; }
 
  private:
   friend class ShardStore;
@@ -75,7 +74,6 @@ class StoredShard : public ShardMeta {
   bool read_ = false;       // A peer may still be reading `now_`, even inside a collective scope.
   bool temporary_ = false;  // Made in the current collective scope.
   std::atomic<bool> freed_ = false;
-  std::atomic<bool> written_ = false;
 };
 
 using StoredShardPtr = std::shared_ptr<StoredShard>;

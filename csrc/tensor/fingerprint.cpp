@@ -5,6 +5,7 @@
 
 #include <bit>
 #include <cstring>
+#include <numeric>
 
 #include "csrc/tensor/geometry.h"
 #include "csrc/util/hash.h"
@@ -75,6 +76,8 @@ uint64_t fingerprint(const at::Tensor& dense) {
 
 void vouch_for_operands(std::optional<int64_t> origin) { vouched_origin = origin; }
 
+bool are_operands_vouched_for() { return vouched_origin.has_value(); }
+
 void OperandHashes::add(size_t item, uint64_t value) {
   uint64_t& hash = item == kAll ? shared_ : hashes_[item];
   hash = mix(hash, value);
@@ -95,6 +98,14 @@ void OperandHashes::add(size_t item, const at::Tensor& plain) {
 
 uint64_t OperandHashes::hash(size_t item) const {
   return mix(shared_, hashes_[item % hashes_.size()]);
+}
+
+uint64_t OperandHashes::digest() {
+  if (const at::Tensor bytes = on_device(); bytes.defined()) {
+    add(kAll, fingerprint(bytes.cpu()));
+    keep_to_host();
+  }
+  return std::accumulate(hashes_.begin(), hashes_.end(), shared_, mix);
 }
 
 at::Tensor OperandHashes::on_device() const {

@@ -7,9 +7,9 @@
 // Note [Fingerprints]
 // Each rank writes its own part of a sharded tensor. If the ranks' operands differ, the parts make
 // a tensor that no rank would hold under DDP. So a write hashes what it takes from this rank alone:
-// numbers, plain tensors, and which sharded tensors it reads. The hash goes into the target's
-// history, which every request and every fence compares anyway. It costs no message, and the
-// mixture can never be read.
+// numbers, plain tensors, and which sharded tensors it reads. Most writes compare that first; see
+// Note [Private tensors]. For those that do not, the hash goes into the target's history, which
+// every request and every fence compares anyway. It costs no message, and a mixture is never read.
 //
 // A tensor on a device is hashed there, and the result is copied to the host in the background.
 // Requests and fences wait for that copy. The one that opens a step does not, so a clipping factor
@@ -23,6 +23,7 @@ uint64_t fingerprint(const at::Tensor& dense);
 
 // Until it is called with nothing, this thread's operands on a device are a function of `origin`.
 void vouch_for_operands(std::optional<int64_t> origin);
+bool are_operands_vouched_for();
 
 // What one write takes from this rank alone, for each of its items.
 class OperandHashes {
@@ -38,6 +39,8 @@ class OperandHashes {
   }
 
   uint64_t hash(size_t item) const;
+  // Of them all. It waits for the device, after which no operand is left there.
+  uint64_t digest();
 
   // The old values do not matter. So neither does it that the ranks' differed, if nobody read them.
   void replace() { replaces_ = true; }

@@ -2,6 +2,7 @@
 
 #include "csrc/compat/autograd.h"
 #include "csrc/compat/storage.h"
+#include "csrc/device/memory.h"
 
 namespace lazyshard {
 
@@ -20,6 +21,11 @@ void LazyStorage::attach(std::byte* whole) {
     locked_message_ = compat::unlock_data_ptr(*this, get_extra_meta());
   }
   set_data_ptr_noswap(c10::DataPtr(whole, device()));
+}
+
+void LazyStorage::take_values(at::Tensor values) {
+  values_ = std::move(values);
+  attach(span_of(values_).data);
 }
 
 void LazyStorage::detach() {

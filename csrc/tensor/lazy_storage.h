@@ -31,6 +31,8 @@ class LazyStorage : public c10::StorageImpl {
                                                                : nullptr;
   }
 
+  void take_values(at::Tensor values);
+
   at::Tensor values_;
 
  private:

@@ -1,6 +1,7 @@
 #include <ATen/OpMathType.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/full.h>
+#include <bit>
 
 #include "csrc/compat/foreach.h"
 #include "csrc/device/no_dispatch_guard.h"
@@ -34,7 +35,7 @@ bool try_reduce_on_shards(const Call& call) {
   Call::for_each_in(call.argument(0), [&](const at::Tensor& tensor) { inputs.push_back(tensor); });
   const auto suits = [&](const at::Tensor& tensor) {
     const c10::ScalarType own = tensor.scalar_type();
-    return is_whole_view(tensor) && tensor.is_floating_point() && tensor.element_size() > 1 &&
+    return lines_up(tensor, tensor) && tensor.is_floating_point() && tensor.element_size() > 1 &&
            tensor.numel() > 0 &&
            &ShardedStorage::of(tensor)->context() == &ShardedStorage::of(inputs[0])->context() &&
            (dtype.isNone() || dtype.toScalarType() == own ||
@@ -46,17 +47,19 @@ bool try_reduce_on_shards(const Call& call) {
     return false;
   }
   ShardingContext& context = ShardedStorage::of(inputs[0])->context();
-  if (rule.reduction != Reduction::kNorm && !context.in_scope()) {
-    return false;
-  }
-
   const NoDispatchGuard hidden;
   std::vector<ShardedStorage*> storages;
   std::ranges::transform(inputs, std::back_inserter(storages), ShardedStorage::of);
   const double ord = order.isNone() ? 0 : order.toScalar().toDouble();
+  OperandHashes operands;
+  operands.add_to_all(std::bit_cast<uint64_t>(ord));
+  const bool is_collective = context.in_scope() && context.agrees_on(storages, rule.name, operands);
+  if (!is_collective && rule.reduction != Reduction::kNorm) {
+    return false;
+  }
   const std::vector<Statistic> values =
-      context.in_scope() ? context.reduce(rule.name, storages, rule.reduction, ord)
-                         : context.norms(storages, ord);
+      is_collective ? context.reduce(rule.name, storages, rule.reduction, ord)
+                    : context.norms(storages, ord);
 
   const c10::IValue keepdim = call.named("keepdim");
   std::vector<at::Tensor> results;
@@ -89,7 +92,8 @@ bool try_reduce_in_parts(const Call& call) {
     return false;
   }
   Anchors some = find_anchors(call, [](const Call& call, size_t item) {
-    return call.argument(0).toListRef()[item].toTensor();
+    const at::Tensor& tensor = call.argument(0).toListRef()[item].toTensor();
+    return lines_up(tensor, tensor) ? tensor : at::Tensor();
   });
   if (some.items.size() == item_count(call)) {
     some.items.clear();  // That has been tried.

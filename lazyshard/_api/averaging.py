@@ -107,6 +107,7 @@ class PeriodicModelAverager:
         group = self._group or dist.group.WORLD
         assert group is not None
         if sharded := [p for p in parameters if is_sharded(p)]:
+            _native.refuse_private(sharded, dist.get_world_size(), "PeriodicModelAverager")
             twins = self._twins(sharded, group)
             with overwriting(sharded):
                 _average([(_native.local_elements(p), p.device) for p in sharded], twins)

@@ -13,7 +13,7 @@ from lazyshard import _native
 from lazyshard._core import groups
 from lazyshard._core.placement import ChunkShardingSpec
 from lazyshard._core.tensor import mark_plain
-from lazyshard._module import flat_buffers, forward, other_wrappers, registry
+from lazyshard._module import forward, gates, other_wrappers, registry
 from lazyshard._module.options import (
     Ignored,
     as_device,
@@ -94,7 +94,6 @@ def shard(
         target = None if device is None else as_device(device)
         ignored = ignored_items(module, ignore)
         check_specs(module, options.specs)
-        flat_buffers.check_some_are_left(module, target, ignored)
         alike.update(
             strategy=options.native["strategy"],
             device=target and target.type,
@@ -109,6 +108,7 @@ def shard(
     )
     sharding.start(module, target)
     registry.remember(module, sharding)
+    gates.remove(module)
     pointer_users.adapt(module)
     return module
 

@@ -28,6 +28,8 @@ class Stats:
         reduction_wait_ns: The time spent waiting for gradients.
         arena_bytes: Device memory that the peer transport holds, for everything on the model's
             group. torch's allocator does not count it.
+        private_bytes: What this rank holds whole because the ranks differ: values, gradients and
+            optimizer state.
     """
 
     shard_bytes: int
@@ -44,6 +46,7 @@ class Stats:
     gather_wait_ns: int = 0
     reduction_wait_ns: int = 0
     arena_bytes: int = 0
+    private_bytes: int = 0
 
 
 def stats(module: nn.Module | torch.Tensor) -> Stats:

@@ -81,6 +81,11 @@ def summary(module: nn.Module) -> str:
         f"{type(module).__name__}: {sharding.options.native['strategy']} over {ranks}, "
         f"transport {', '.join(sorted(set(transports)))}",
         f"Parameters: {_size(figures.shard_bytes)} on this rank, of {_size(whole)}",
+        *(
+            [f"Held whole, since the ranks differ: {_size(figures.private_bytes)}"]
+            if figures.private_bytes
+            else []
+        ),
         f"Window: {_size(figures.window_bytes)}; peak {_size(figures.peak_gathered_bytes)}",
         f"Gathers: {figures.gathers}, of which {figures.planned_gathers} planned; {hits}",
         f"Waiting: {waits[0] / 1e9:.2f} s for gathers and {waits[1] / 1e9:.2f} s for gradients, "

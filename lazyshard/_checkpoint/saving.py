@@ -30,6 +30,8 @@ from lazyshard._checkpoint.optimizers import state_by_name
 from lazyshard._checkpoint.protocol import as_parts
 from lazyshard._checkpoint.stored import reason_of
 from lazyshard._core import groups, names
+from lazyshard._core.parameter_groups import states_of
+from lazyshard._core.tensor import is_lazy, is_sharded
 from lazyshard._module import registry
 
 _STAGING = ".lazyshard-staging-"
@@ -57,6 +59,11 @@ def _as_saved(value: Any, row: list[int]) -> Any:
         return {key: _as_saved(item, row) for key, item in value.items()}
     if isinstance(value, list):
         return [_as_saved(item, row) for item in value]
+    if is_sharded(value) and _native.is_private(value):  # The ranks have just compared it.
+        raise ValueError(
+            f"the ranks hold different values of {_native.name_of(value)}. Broadcast or all-reduce "
+            "it first, or let each rank keep its own with torch.save"
+        )
     if has_boxes(value) and _native.row_of(value) == row:
         return as_parts(value.shape, value.dtype, boxes_of(value))
     if isinstance(value, torch.Tensor) and hasattr(value, "device_mesh"):
@@ -72,6 +79,31 @@ def _state_of(module: nn.Module, optimizer: torch.optim.Optimizer | None) -> dic
     if optimizer is not None:
         state["optimizer"] = state_by_name(module, optimizer)
     return state
+
+
+def _check_whole_state(optimizer: torch.optim.Optimizer, ranks: Ranks) -> None:
+    """Collective. State that stayed whole beside a sharded parameter may be each rank's own."""
+    parameters, states, owners = states_of(optimizer)
+    whole = [
+        (parameters[owner], state)
+        for owner, state in zip(owners, states)
+        if is_sharded(parameters[owner])
+        and not is_lazy(state)
+        and _compat.has_own_storage(state)
+        and state.dim() > 0
+    ]
+    prints = [_native.fingerprint(state) for _, state in whole]
+    is_alike = lambda own: not ranks.first_text("!" * (ranks.first_text(own) != own))
+    if is_alike(str(hash(tuple(prints)))):
+        return
+    for index in range(int(ranks.first_text(str(len(whole) or "")))):
+        name = _native.name_of(whole[index][0]) if index < len(whole) else ""
+        if not is_alike(str(prints[index : index + 1])):
+            break
+    raise ValueError(
+        f"lazyshard: the ranks hold different values of the optimizer's state for "
+        f"{ranks.first_text(name)}. Let each rank keep its own with torch.save. {_UNCHANGED}"
+    )
 
 
 def _write_durably(path: Path, data: bytes) -> None:
@@ -151,6 +183,8 @@ def save(path: str, module: nn.Module, optimizer: torch.optim.Optimizer | None) 
     folder = Path(path).expanduser()
     ranks = Ranks(module, "lazyshard.save", whole_job=True)
     row = ranks.row()
+    if optimizer is not None:
+        _check_whole_state(optimizer, ranks)
     staging = folder / (_STAGING + ranks.first_text(uuid.uuid4().hex[:12]))
     try:
         with ranks.together(_UNCHANGED):

@@ -6,7 +6,6 @@ Sharding one would cut that tie, and an optimizer that steps the buffer would tr
 import collections
 import warnings
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import nn
@@ -42,16 +41,6 @@ def find_views(
             for name, p in views.items()
             if _compat.count_holders(p) > own[_compat.storage_id(p)]
         ]
-
-
-def check_some_are_left(root: nn.Module, device: torch.device | None, ignored: list[Any]) -> None:
-    parameters = dict(root.named_parameters())
-    views = [] if ignored else find_views(root, parameters, device)
-    if views and len(views) == len(parameters):
-        raise ValueError(
-            f"lazyshard: '{views[0]}' and every other parameter is a view of a buffer that the "
-            f"program holds, and sharding would cut that tie. {_FIX}"
-        )
 
 
 def warn_of(views: list[str]) -> None:

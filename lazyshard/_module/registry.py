@@ -47,8 +47,12 @@ def sharding_of(part: nn.Module) -> Sharding | None:
     return None
 
 
+def is_outdated() -> bool:
+    return any(sharding.is_outdated(root) for root, sharding in live())
+
+
 def adopt_new_parameters() -> None:
-    if not any(sharding.is_outdated(root) for root, sharding in live()):
+    if not is_outdated():
         return
     gc.collect()  # A model that is garbage must be gone on every rank, not only on some.
     for root, sharding in live():

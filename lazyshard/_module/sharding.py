@@ -85,8 +85,11 @@ class Sharding:
         """Returns the buffers and whole parameters that have no values yet."""
         options, precision = self.options, self.options.precision
         sharded, replicas = self.split(root)
-        if views := flat_buffers.find_views(root, sharded, device):
-            flat_buffers.warn_of(views)
+        views = flat_buffers.find_views(root, sharded, device)
+        flat_buffers.warn_of(views)
+        # A model that is all views still has its gradients reduced in buckets, as private tensors.
+        borrowed = [(p, p.data) for p in sharded.values()] if len(views) == len(sharded) else []
+        if views and not borrowed:
             self.view_ids |= {id(sharded[name]) for name in views}
             sharded, replicas = self.split(root)
         whole = WholeTensors(replicas, buffers, device, precision.buffer_dtype)
@@ -105,6 +108,8 @@ class Sharding:
             whole.buffers,
             native,
         )
+        for parameter, buffer in borrowed:
+            _native.borrow_buffer(parameter, buffer)
         self.replica_ids = frozenset(map(id, replicas.values()))
         if fallback:
             _log.info("using the c10d transport, not shared memory, since %s", fallback)

@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch import nn
 
 from lazyshard import _compat, _native
-from lazyshard._module import early_steps, registry
+from lazyshard._module import early_steps, gates, registry
 from lazyshard._module.no_sync import unsynced_parameters
 from lazyshard._patches.patch import Function
 
@@ -36,20 +37,45 @@ def _as_in_forward() -> Iterator[None]:
             _running = False
 
 
-def _in_pass(run: Callable[[], Any], roots: Sequence[Any]) -> Any:
+def _is_alone(roots: list[torch.Tensor], local: list[nn.Parameter]) -> bool:
+    """Whether it concerns only models that are not sharded, or are under no_sync."""
+    averages, may_average, nests, has_local, others = _native.find_reach(roots, local)
+    if averages:
+        return False
+    # The native library has yet to hear of parameters that were added since the last backward.
+    averaged = [p for root, _ in registry.live() for p in root.parameters()]
+    averaged += gates.parameters_of_copies()
+    members = {id(p) for p in averaged if p.requires_grad} - set(map(id, local))
+    if not members.isdisjoint(map(id, others)):
+        return False
+    has_other_model = any(isinstance(leaf, nn.Parameter) for leaf in others)
+    if members and not (has_other_model or has_local) and registry.is_outdated():
+        return False
+    return _native.is_alone(may_average or bool(members), nests, has_local, has_other_model)
+
+
+def shadow() -> None:
+    """Takes part in the other ranks' backward, with no gradients of this rank's."""
+    _in_pass(lambda: None, (), is_shadow=True)
+
+
+def _in_pass(run: Callable[[], Any], roots: Sequence[Any], is_shadow: bool = False) -> Any:
     tensors = [root for root in roots if isinstance(root, torch.Tensor)]
     is_dry_run = bool(tensors) and all(t.is_meta or _compat.is_fake(t) for t in tensors)
     # Reentrant checkpointing nests a backward, perhaps on one of autograd's own threads.
     if is_dry_run or (_running and _compat.is_inside_backward()):
         return run()
     with _one_at_a_time:
-        _native.regroup_native_models()  # First, since it refuses to run in summon_full_params.
-        registry.adopt_new_parameters()
         local = unsynced_parameters()
-        stepped = early_steps.begin(local)
+        is_alone = not is_shadow and _is_alone(tensors, local)
+        if not is_alone:
+            gates.shard_copies()
+            _native.regroup_native_models()
+            registry.adopt_new_parameters()
+        stepped = [] if is_alone else early_steps.begin(local)
         outer = _native.count_open_backwards()
         try:
-            _native.begin_backward(tensors, local, stepped)
+            _native.begin_backward(tensors, local, stepped, is_alone, gates.is_uneven())
             with _as_in_forward():
                 result = run()
             _native.end_backward(True)
@@ -58,6 +84,8 @@ def _in_pass(run: Callable[[], Any], roots: Sequence[Any]) -> Any:
             if _native.count_open_backwards() > outer:
                 _native.end_backward(False)
             raise
+        if not is_alone:
+            gates.close_after_backward()
         early_steps.step(stepped)
         return result
 

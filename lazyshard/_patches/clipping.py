@@ -1,7 +1,7 @@
 """Spares `clip_grad_norm_` the check that its factor is the same on every rank.
 
-On a device that check copies the factor to the host, which must wait for it. But the factor follows
-from the sharded gradients and two numbers, and the ranks compare those on the host anyway.
+That check is a meeting, and on a device a wait for it too. But the factor follows from the sharded
+gradients and two numbers, and the ranks compare those at their next meeting anyway.
 """
 
 import functools
@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from lazyshard import _native
+from lazyshard._core.tensor import is_lazy
 from lazyshard._patches.patch import Function
 
 _last = threading.local()
@@ -20,8 +21,12 @@ def noting_origin(get_total_norm: Function) -> Function:
     @functools.wraps(get_total_norm)
     def total_norm(tensors: Any, norm_type: float = 2.0, *args: Any, **kwargs: Any) -> Any:
         norm = get_total_norm(tensors, norm_type, *args, **kwargs)
-        if not torch.compiler.is_compiling() and not norm.is_cpu and isinstance(tensors, list):
-            values = None if norm.is_inference() else _native.hash_of_values(tensors)
+        if not torch.compiler.is_compiling() and isinstance(tensors, list):
+            values = (
+                None
+                if norm.is_inference() or not any(map(is_lazy, tensors))
+                else _native.hash_of_values(tensors)
+            )
             _last.norm = None if values is None else (norm, norm._version, values, float(norm_type))
         return norm
 

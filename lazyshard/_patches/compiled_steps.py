@@ -13,7 +13,7 @@ import torch
 from torch import optim
 
 from lazyshard import _compat, _native
-from lazyshard._core.parameter_groups import parameters_of
+from lazyshard._core.parameter_groups import parameters_of, settings_of
 from lazyshard._core.scopes import overwriting
 from lazyshard._core.tensor import is_sharded
 
@@ -56,15 +56,6 @@ def is_ready(optimizer: optim.Optimizer) -> bool:
         and all(p.dim() > 0 or len(rest) > 1 or not optimizer.state.get(p) for p, *rest in operands)
         and all(_native.line_up(tensors) for tensors in operands)
     )
-
-
-def _settings(optimizer: optim.Optimizer) -> tuple[list[float], list[torch.Tensor]]:
-    """What the step takes from this rank alone. The engine sees none of its ops."""
-    values = [v for group in optimizer.param_groups for k, v in group.items() if k != "params"]
-    values.append(getattr(optimizer, "grad_scale", None))
-    flat = [item for value in values for item in (value if isinstance(value, tuple) else [value])]
-    numbers = [float(item) for item in flat if isinstance(item, int | float)]
-    return numbers, [item for item in flat if isinstance(item, torch.Tensor)]
 
 
 class _Twin:
@@ -123,7 +114,7 @@ def on_own_shards(optimizer: optim.Optimizer) -> Iterator[optim.Optimizer]:
     """Gives the optimizer to step in its place."""
     twin = _twins.setdefault(optimizer, _Twin(optimizer))
     tensors = [tensor for operands in _operands(optimizer) for tensor in operands]
-    with overwriting(tensors, *_settings(optimizer)):
+    with overwriting(tensors, *settings_of(optimizer)):
         twin.follow(optimizer)
         try:
             yield twin.optimizer

@@ -45,7 +45,17 @@ def _ranks_saving(process_group: Any = None, no_dist: bool = False, **_: Any) ->
 
 def _saves_in_parts(tensor: torch.Tensor, ranks: set[int]) -> bool:
     """If not, some owners are not saving, so this rank reads it whole."""
-    return has_boxes(tensor) and ranks.issuperset(_native.row_of(tensor))
+    return (
+        has_boxes(tensor)
+        and ranks.issuperset(_native.row_of(tensor))
+        and not _native.is_private(tensor)
+    )
+
+
+def _refuse_private(values: list[Any], ranks: set[int]) -> None:
+    """Collective. DCP would keep any one rank's value."""
+    in_parts = [t for t in values if is_sharded(t) and ranks.issuperset(_native.row_of(t))]
+    _native.refuse_private(in_parts, len(ranks), "torch.distributed.checkpoint")
 
 
 class _Marked:
@@ -108,9 +118,10 @@ def copying_own_parts(execute_save: Function) -> Function:
 
     @functools.wraps(execute_save)
     def copy_then_save(*args: Any, **kwargs: Any) -> Any:
-        for reference in _thread.marked:
-            if (marked := reference()) is not None:
-                marked.copy_to_host(_ranks_saving(**kwargs))
+        marked = [item for reference in _thread.marked if (item := reference()) is not None]
+        _refuse_private([item.tensor for item in marked], _ranks_saving(**kwargs))
+        for item in marked:
+            item.copy_to_host(_ranks_saving(**kwargs))
         return execute_save(*args, **kwargs)
 
     return copy_then_save
@@ -120,6 +131,11 @@ def saving_own_parts(save: Function) -> Function:
     @functools.wraps(save)
     def prepare_then_save(*args: Any, **kwargs: Any) -> Any:
         arguments = inspect.signature(save).bind(*args, **kwargs).arguments
+
+        leaves: list[Any] = []
+        _map_leaves(arguments["state_dict"], leaves.append)
+        marked = [leaf.tensor for leaf in leaves if isinstance(leaf, _Marked)]
+        _refuse_private(marked, _ranks_saving(**arguments))
 
         def prepare(value: Any) -> Any:
             if not isinstance(value, _Marked):

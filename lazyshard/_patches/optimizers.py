@@ -10,7 +10,7 @@ import torch
 from lazyshard import _compat, _native
 from lazyshard._compat import PARAMETER_MARK
 from lazyshard._core import signals
-from lazyshard._core.parameter_groups import parameters_of
+from lazyshard._core.parameter_groups import settings_of, states_of
 from lazyshard._core.scopes import closing_with
 from lazyshard._core.tensor import ShardedTensor
 from lazyshard._patches import compiled_steps
@@ -22,16 +22,29 @@ def _has_sharded(optimizer: torch.optim.Optimizer) -> bool:
     return any(isinstance(p, ShardedTensor) for group in groups for p in group["params"])
 
 
-def _enter_step(optimizer: torch.optim.Optimizer) -> None:
-    parameters = parameters_of(optimizer)
-    states, owners = [], []
-    for index, parameter in enumerate(parameters):
-        state = optimizer.state.get(parameter)
-        for value in state.values() if isinstance(state, dict) else ():
-            if isinstance(value, torch.Tensor):
-                states.append(value)
-                owners.append(index)
-    _native.enter_step(parameters, states, owners)
+def _keeps_lockstep(body: Callable[..., Any]) -> bool:
+    """Others may give each rank its own work. LBFGS branches on each rank's own loss."""
+    module = getattr(body, "__module__", None) or ""
+    return module.startswith("torch.optim.") and module != "torch.optim.lbfgs"
+
+
+def _enter_step(
+    body: Callable[..., Any], optimizer: torch.optim.Optimizer, has_closure: bool, is_compiled: bool
+) -> bool:
+    """Returns whether all ranks are in lockstep."""
+    numbers, plain = settings_of(optimizer)
+    numbers.append(float(is_compiled))
+    return _native.enter_step(
+        *states_of(optimizer), numbers, plain, _keeps_lockstep(body), has_closure
+    )
+
+
+def _run_apart(
+    body: Callable[..., Any], optimizer: torch.optim.Optimizer, args: Any, kwargs: Any
+) -> Any:
+    result = body(optimizer, *args, **kwargs)
+    _native.note_whole_state(*states_of(optimizer))
+    return result
 
 
 def _outside_scope(closure: Any) -> Any:
@@ -50,14 +63,17 @@ def _outside_scope(closure: Any) -> Any:
 def _step(
     body: Callable[..., Any], optimizer: torch.optim.Optimizer, args: Any, kwargs: Any
 ) -> Any:
+    has_closure = callable(kwargs.get("closure", args[0] if args else None))
     if "closure" in kwargs:
         kwargs["closure"] = _outside_scope(kwargs["closure"])
     elif args:
         args = (_outside_scope(args[0]), *args[1:])
     with signals.deferring() if _has_sharded(optimizer) else contextlib.nullcontext():
-        _enter_step(optimizer)
+        in_lockstep = _enter_step(body, optimizer, has_closure, is_compiled=False)
         with closing_with(_native.leave_collective):
-            return body(optimizer, *args, **kwargs)
+            if in_lockstep:
+                return body(optimizer, *args, **kwargs)
+            return _run_apart(body, optimizer, args, kwargs)
 
 
 def _step_under_compile(
@@ -68,9 +84,9 @@ def _step_under_compile(
         return body(optimizer, *args, **kwargs)
     if args or kwargs.get("closure") or not compiled_steps.is_ready(optimizer):
         return _step_eagerly(body, optimizer, args, kwargs)
-    stack, twin = _enter_on_own_shards(optimizer)
+    stack, twin = _enter_on_own_shards(body, optimizer)
     try:
-        result = body(twin)
+        result = _run_apart_eagerly(body, optimizer, (), {}) if twin is None else body(twin)
     except BaseException as error:
         _leave(stack, error)
         raise
@@ -80,13 +96,14 @@ def _step_under_compile(
 
 @_compat.uncompiled
 def _enter_on_own_shards(
+    body: Callable[..., Any],
     optimizer: torch.optim.Optimizer,
-) -> tuple[contextlib.ExitStack, torch.optim.Optimizer]:
+) -> tuple[contextlib.ExitStack, torch.optim.Optimizer | None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(signals.deferring())
-        _enter_step(optimizer)
+        in_lockstep = _enter_step(body, optimizer, has_closure=False, is_compiled=True)
         stack.enter_context(closing_with(_native.leave_collective))
-        twin = stack.enter_context(compiled_steps.on_own_shards(optimizer))
+        twin = stack.enter_context(compiled_steps.on_own_shards(optimizer)) if in_lockstep else None
         return stack.pop_all(), twin
 
 
@@ -95,6 +112,7 @@ def _leave(stack: contextlib.ExitStack, error: BaseException | None) -> None:
     stack.__exit__(None if error is None else type(error), error, None)
 
 
+_run_apart_eagerly = _compat.uncompiled(_run_apart)
 _step_eagerly = _compat.uncompiled(_step)
 _step_under_compile = _compat.uncompiled(_step_under_compile, recursive=False)
 

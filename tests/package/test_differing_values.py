@@ -18,7 +18,7 @@ from torch import nn
 from torch.distributed import pipelining
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.testing import assert_close
-from twins import weights
+from twins import Twins, gradients, weights
 
 import lazyshard
 
@@ -59,11 +59,6 @@ def edit_summoned(p, odd):
         p.copy_(like(p, odd))
 
 
-def compute_in_scope(p, odd):
-    with lazyshard.collective():
-        p.copy_(p * (2 + odd))
-
-
 def fail_on_one_rank(p, odd):
     with contextlib.suppress(RuntimeError) if odd else contextlib.nullcontext():
         torch._foreach_add_([p], [like(p, False).to(torch.complex64 if odd else p.dtype)])
@@ -81,83 +76,164 @@ WRITES = {
     ".data": lambda p, odd: setattr(p, "data", like(p, odd)),
     "by way of the gradient": lambda p, odd: p.add_(p.grad.add_(like(p, odd))),
     "a learning rate": lambda p, odd: step_with(torch.optim.Adam([p]), lr=0.1 + odd),
-    **{
-        write.__name__: write
-        for write in (scaled_step, load_state, assign_gradient, edit_summoned, compute_in_scope)
-    },
-    "a failure": fail_on_one_rank,
+    **{write.__name__: write for write in (load_state, assign_gradient, edit_summoned)},
 }
 
 
-def write_differently(features, then):
-    for name, write in WRITES.items():
-        model = Env(True, "", features).wrap(Net(depth=1))
-        model(placed(PROBE)).sum().backward()
-        with torch.no_grad():
-            write(model.head.weight, False)
-        model(placed(PROBE)).sum().backward()  # The same values break no rule.
-        with pytest.raises(dist.DistError) as caught:
-            dist.barrier()  # Or a slow rank would hear of the error while still in that backward.
+def write_both_ways(features, name, is_odd):
+    torch.manual_seed(0)
+    twins, seen = Twins(features, Net(depth=1)), []
+    for model in twins.plain, twins.sharded:
+        with twins.averaging() if model is twins.plain else contextlib.nullcontext():
+            model(placed(PROBE)).sum().backward()
             with torch.no_grad():
-                write(model.head.weight, dist.get_rank() == dist.get_world_size() - 1)
-            then(model)
-            pytest.fail(f"{name} went unnoticed")
-        pattern = (
-            r"lazyshard: .*ranks? \d.*'head.weight'.*must (write the same values|make the same)"
-        )
-        assert re.match(pattern, str(caught.value)), (name, caught.value)
-        del model, caught
-        dist.all_reduce(torch.zeros(1))  # A barrier of gloo's can repeat the last one's error.
+                WRITES[name](model.head.weight, is_odd)
+            after_write = weights(model)
+            model(placed(PROBE)).sum().backward()
+        seen.append([after_write, weights(model), gradients(model)])
+    assert_close(*seen, msg=lambda text: f"{name}: {text}")
+    return twins.sharded
 
 
 @under(
     (3, "cpu", "c10d", ""),
     (2, "cpu", "shm", "specs"),
-    (2, "sim", "c10d", ""),
+    (4, "cpu", "c10d", "hybrid"),
+    (2, "sim", "c10d", "no_shard"),
+    (2, "sim", "c10d", "offload"),
     (2, "sim", "peer", ""),
 )
-def test_a_mixture_of_the_ranks_values_cannot_be_read(features):
-    write_differently(features, lambda model: model.head.weight.sum())
+def test_each_rank_keeps_what_it_wrote_until_they_agree_again(features):
+    for name in WRITES:
+        assert lazyshard.stats(write_both_ways(features, name, False)).private_bytes == 0, name
+        model = write_both_ways(features, name, dist.get_rank() == dist.get_world_size() - 1)
+        weight = model.head.weight
+        assert lazyshard.stats(model).private_bytes in (0, weight.nbytes), name
+        weight.data.copy_(like(weight, False))
+        model(placed(PROBE)).sum().backward()
+        assert lazyshard.stats(model).private_bytes == 0, name
+        assert weight.equal(like(weight, False))
 
 
-@under((3, "cpu", "shm", ""), (4, "cpu", "c10d", "hybrid"), (2, "sim", "c10d", "no_shard"))
-def test_nor_trained_on(features):
-    write_differently(features, lambda model: model(placed(PROBE)).sum().backward())
+@under((3, "cpu", "shm", ""), (4, "cpu", "c10d", "hybrid"), (2, "sim", "peer", ""))
+def test_a_rank_writes_alone_while_the_others_do_nothing(features):
+    model = Env(True, "", features).wrap(Net())
+    bias, before = model.head.bias, weights(model)
+    if dist.get_rank() == 0:
+        bias.data.add_(1)
+    meet_outside_collectives()
+    assert_close(weights(model)[-1], before[-1] + (dist.get_rank() == 0))
+    assert lazyshard.stats(model).private_bytes == bias.nbytes * (dist.get_rank() == 0)
+    with pytest.warns(UserWarning, match="different values of 'head.bias'.* steps it whole"):
+        train(Env(True, ""), model, optimizer := adam(model), range(1))
+    assert lazyshard.stats(model).private_bytes >= bias.nbytes
+    assert lazyshard.is_sharded(optimizer.state[model.head.weight]["exp_avg"])
+    dist.broadcast(bias.data, 0)
+    assert lazyshard.stats(model).private_bytes == 2 * bias.nbytes
+    train(Env(True, ""), model, optimizer, range(1))  # The moments turn out to be the same.
+    assert lazyshard.stats(model).private_bytes == 0
+
+
+@on_ranks(3)
+def test_a_value_that_is_put_back_is_shared_again_without_a_gather():
+    model = lazyshard.shard(Net())
+    if dist.get_rank() == 1:
+        before = model.head.weight.detach().clone()
+        model.head.weight.data.zero_()
+        model.head.weight.data.copy_(before)
+        assert lazyshard.stats(model).private_bytes == before.nbytes
+    requests = lazyshard.stats(model).requests
+    with lazyshard.collective():
+        assert lazyshard.stats(model).private_bytes == 0
+    assert lazyshard.stats(model).requests == requests
+
+
+@on_ranks(3)
+def test_loading_on_every_rank_holds_nothing_whole_though_one_is_late():
+    model, source = lazyshard.shard(nn.Linear(4096, 4096)), nn.Linear(4096, 4096)
+    time.sleep(1.0 * (dist.get_rank() == 2))
+    model.load_state_dict(source.state_dict())
+    assert lazyshard.stats(model).private_bytes == lazyshard.stats(model).gathers == 0
+    assert model.bias.equal(source.bias)
+
+
+@on_ranks(2, ["shm"])
+def test_stats_count_a_private_gradient_and_its_state():
+    model = lazyshard.shard(nn.Linear(4, 4, bias=False))
+    optimizer = adam(model)
+    with lazyshard.no_sync(model):
+        model(torch.full((4,), 1.0 + dist.get_rank())).sum().backward()
+    assert lazyshard.stats(model).private_bytes == 64
+    optimizer.step()
+    assert lazyshard.stats(model).private_bytes == 4 * 64
+    assert "Held whole, since the ranks differ: 256 B" in lazyshard.summary(model)
+
+
+@under((3, "cpu", "c10d", ""), (2, "cpu", "shm", "specs"), (2, "sim", "peer", ""))
+def test_in_a_collective_scope_a_mixture_is_neither_read_nor_trained_on(features):
+    names = "a tensor", "a number", "a list of numbers", "a scalar tensor", "a seed", ".data"
+    for index, name in enumerate([*names, "a choice of tensor", "a failure"]):
+        model = Env(True, "", features).wrap(Net(depth=1))
+        model(placed(PROBE)).sum().backward()
+        with pytest.raises(dist.DistError) as caught, torch.no_grad(), lazyshard.collective():
+            write = WRITES.get(name, fail_on_one_rank)
+            write(model.head.weight, dist.get_rank() == dist.get_world_size() - 1)
+            if index % 2:
+                model.head.weight.clone().cpu().tolist()
+                pytest.fail(f"{name} went unnoticed")
+        pattern = r"lazyshard: .*ranks? \d.*'head.weight'.*must (write the same|make the same)"
+        assert re.match(pattern, str(caught.value)), (name, caught.value)
+        del model, caught
+        dist.all_reduce(torch.zeros(1))  # A barrier of gloo's can repeat the last one's error.
+
+
+def clip_differently():
+    model = lazyshard.shard(Net())
+    model(PROBE).sum().backward()
+    meet_outside_collectives()
+    nn.utils.clip_grad_norm_(model.parameters(), 0.1 + dist.get_rank())
+    return model
 
 
 @on_ranks(2)
-def test_an_assignment_by_one_rank_is_named():
+def test_loss_scales_that_differ_are_named():
+    model = lazyshard.shard(Net())
+    model(PROBE).sum().backward()
+    with pytest.raises(dist.DistError, match="ranks 0 and 1 .*'head.weight'.* different values"):
+        scaled_step(model.head.weight, dist.get_rank())
+
+
+@on_ranks(2)
+def test_a_change_of_shape_by_one_rank_is_named():
     model = lazyshard.shard(Net())
     meet_outside_collectives()
     with pytest.raises(dist.DistError, match="'head.bias'"):
         if dist.get_rank() == 1:
-            model.head.bias.data = torch.zeros(model.head.bias.shape)
+            model.head.bias.data = torch.zeros(1)
             model.head.bias.sum()
         model(PROBE).sum().backward()
 
 
 @on_ranks(2)
 def test_a_rank_that_has_had_its_error_gets_no_other_from_its_own_collectives():
-    model = lazyshard.shard(Net())
-    model.head.bias.data.fill_(dist.get_rank())
+    model = clip_differently()
     with pytest.raises(dist.DistError, match="different values"), lazyshard.collective():
         pass
     if dist.get_rank() == 1:
         time.sleep(0.2)
-        with pytest.raises(dist.DistError, match="different writes to 'head.bias'"):
-            model.head.bias.sum()
+        with pytest.raises(dist.DistError, match="different writes to .*'head.bias'"):
+            model.head.bias.grad.sum()
         time.sleep(0.2)
     dist.all_reduce(count := torch.ones(1))
     assert count == 2
 
 
 def read_while_the_others_wait():
-    model = lazyshard.shard(Net())
-    model.head.bias.data.fill_(dist.get_rank())
-    with pytest.raises(dist.DistError, match="different writes to 'head.bias'"):
+    model = clip_differently()
+    with pytest.raises(dist.DistError, match="different writes to .*'head.bias'"):
         dist.barrier()  # Every rank has written.
         if dist.get_rank() == 0:
-            print(model.head.bias)
+            print(model.head.bias.grad)
         dist.barrier()
 
 
@@ -186,21 +262,20 @@ class SharedOutMuon(torch.optim.Optimizer):
                 work.wait()
 
 
-def step_apart(kind):
-    model = lazyshard.shard(nn.Sequential(*(nn.Linear(4, 4, bias=False) for _ in range(2))))
-    model(torch.ones(4)).sum().backward()
-    if kind == "zero":
-        optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=0.1)
-    else:
-        optimizer = SharedOutMuon(model.parameters(), asynchronous=kind == "asynchronous")
-    with pytest.raises(dist.DistError, match=r"rank.*'\d.weight'.*shares out its work"):
-        optimizer.step()
-
-
-@pytest.mark.parametrize("kind", ["blocking", "asynchronous", "zero"])
-def test_a_step_in_which_the_ranks_do_different_work_raises(kind):
-    with Ranks(3) as ranks:
-        ranks.run(step_apart, kind, survivors=range(3), seconds=30)
+@under((3, "cpu", "c10d", ""), (2, "cpu", "shm", ""), (3, "sim", "peer", ""))
+def test_a_step_in_which_the_ranks_do_different_work(features):
+    for make in (
+        lambda parameters: ZeroRedundancyOptimizer(parameters, torch.optim.SGD, lr=0.1),
+        lambda parameters: SharedOutMuon(parameters, asynchronous=False),
+        lambda parameters: SharedOutMuon(parameters, asynchronous=True),
+    ):
+        twins = Twins(features, nn.Sequential(*(nn.Linear(4, 4, bias=False) for _ in range(2))))
+        for model in twins.plain, twins.sharded:
+            with twins.averaging() if model is twins.plain else contextlib.nullcontext():
+                model(placed(torch.arange(4.0) + dist.get_rank())).square().sum().backward()
+            make(model.parameters()).step()
+        assert lazyshard.stats(twins.sharded).private_bytes == 0
+        assert_close(weights(twins.sharded), weights(twins.plain))
 
 
 @on_ranks(2, ["shm"])
@@ -287,8 +362,13 @@ def flatten(parameters):
 def test_views_of_a_buffer_stay_whole_while_the_program_holds_it():
     model = Net()
     flat = flatten(list(model.parameters()))
-    with pytest.raises(ValueError, match="'stem.weight' and every other .* drop the buffer"):
+    with pytest.warns(UserWarning, match="16 parameters stay whole, 'stem.weight' first"):
         lazyshard.shard(model)
+    flat.fill_(1)
+    model.head.bias.data.mul_(2)
+    assert model.head.weight.eq(1).all() and flat[-1] == 2
+    assert lazyshard.stats(model).private_bytes == flat.nbytes
+    model = Net()
     flat = flatten(list(model.head.parameters()))
     with pytest.warns(UserWarning, match="2 parameters stay whole, 'head.weight' first"):
         lazyshard.shard(model)
@@ -340,7 +420,7 @@ def test_values_that_differ_and_are_replaced_unread_are_no_error():
 
 
 @on_ranks(2, ["shm"])
-def test_only_a_meta_models_initialization_may_differ():
+def test_only_a_meta_models_initialization_takes_the_first_ranks_values():
     def initialized():
         model = from_meta(lambda: nn.Linear(2, 1))
         model.reset_parameters()
@@ -352,19 +432,30 @@ def test_only_a_meta_models_initialization_may_differ():
     assert model.weight.tolist() == [[0, 0]]
     with pytest.raises(RuntimeError, match="own values of 'weight'"):
         dist.all_reduce(model.weight.data.copy_(own))
-    for write in lambda m: m.weight.data.add_(own), lambda m: (m(own), m.weight.data.copy_(own)):
-        write(model := initialized())
-        with pytest.raises(dist.DistError, match="different writes to 'weight'"):
-            dist.barrier()  # Every rank has written.
-            model.weight.sum()
-        del model
-        dist.barrier()
+    model = initialized()
+    before = model.weight.detach().clone()
+    model.weight.data.add_(own)
+    assert model.weight.equal(before + own)
+    model = initialized()
+    model(own)
+    model.weight.data.copy_(own)
+    assert model.weight.equal(own)
 
 
 @on_ranks(2, ["shm"])
-def test_dcp_saves_no_mixture():
+def test_a_checkpoint_refuses_private_tensors_by_name():
     model = lazyshard.shard(Net())
-    model.head.bias.data.fill_(dist.get_rank())
-    with pytest.raises(dist.DistError, match="different writes to 'head.bias'"):
-        dist.barrier()  # Every rank has written.
+    optimizer = adam(model)
+    if dist.get_rank() == 1:
+        model.head.bias.data.fill_(1)
+    with pytest.raises(RuntimeError, match="value of its own of 'head.bias'.* Broadcast"):
         dcp.save(model.state_dict(), checkpoint_id="/dev/null/nowhere")
+    with pytest.raises(ValueError, match="different values of 'head.bias'. Broadcast"):
+        lazyshard.save("/dev/null/nowhere", model)
+    with pytest.raises(RuntimeError, match="value of its own of 'head.bias'"):
+        lazyshard.local_shard(model.head.bias)
+    with lazyshard.no_sync(model):
+        train(Env(True, ""), model, optimizer, range(1))
+    model.load_state_dict(Net().state_dict())
+    with pytest.raises(ValueError, match="different values of the optimizer's state for '"):
+        lazyshard.save("/dev/null/nowhere", model, optimizer)

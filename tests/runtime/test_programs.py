@@ -40,8 +40,8 @@ def test_they_do_on_a_device(world, size, transport, part):
         *(pytest.param(2, "sim", name, marks=pytest.mark.exhaustive) for name in DEVICE_TRANSPORTS),
     ],
 )
-def test_wild_programs_match_or_raise_by_name(size, device, transport):
+def test_wild_programs_match(size, device, transport):
     seeds = range(start := 1000 * size + len(transport) * 100, start + 16)
     with Ranks(size, device) as ranks:
         for verdicts in ranks.run(judge_wild_programs, seeds, transport=transport, seconds=180):
-            assert set(verdicts.values()) == {"match", "error"}, verdicts
+            assert set(verdicts.values()) == {"match"}, verdicts

@@ -1,6 +1,6 @@
-"""Random programs that are valid under DDP and may break the contract.
+"""Random programs that are valid under DDP, and in which the ranks' values may differ.
 
-Whatever a rank sees must be what it sees in the plain model. If a rank raises, all must, by name.
+Whatever a rank sees must be what it sees in the plain model.
 """
 
 import contextlib
@@ -69,8 +69,8 @@ class WildProgram(Program):
             lambda: torch._foreach_mul_([target], [number]),
             lambda: setattr(target, "data", value),
         ]
-        scoped = self.together.random() < 0.3 and self.sharded
-        with lazyshard.collective() if scoped else contextlib.nullcontext():
+        is_alike = self.together.random() < 0.3 and self.wildness == 0
+        with lazyshard.collective() if is_alike and self.sharded else contextlib.nullcontext():
             self.together.choice(edits)()
         if self.together.random() < 0.3:
             dist.broadcast(target.data, 0, group=self.group)
@@ -138,6 +138,11 @@ class WildProgram(Program):
         except RuntimeError as error:
             if "can't be cast" not in str(error):
                 raise
+
+    def write_in_scope(self):
+        """There the ranks vouch for their operands, so it takes a tensor that they all share."""
+        if self.wildness == 0:
+            super().write_in_scope()
 
     def actions(self):
         wild = [self.write_an_operand] * 4 + [self.assign_a_gradient, self.write_alone]

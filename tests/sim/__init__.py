@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from sim import device_module
+from sim import batch_norm, device_module
 
 BACKEND = "simccl"
 GLOO_BACKEND = "simgloo"  # As gloo treats CUDA tensors.
@@ -34,6 +34,7 @@ def install():
     torch._register_device_module("sim", device_module)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
     torch.ops.sim.set_patience(PATIENCE)
+    batch_norm.register()
     for backend, imitated in _IMITATED.items():
         make = functools.partial(_make_backend, imitated)
         dist.Backend.register_backend(backend, make, extended_api=True, devices=["sim"])
@@ -53,6 +54,16 @@ def patience(seconds):
         yield
     finally:
         torch.ops.sim.set_patience(PATIENCE)
+
+
+@contextlib.contextmanager
+def size(nbytes):
+    """Tensors may take no more than that beside those that exist now."""
+    torch.ops.sim.set_size(torch.accelerator.memory_allocated() + nbytes)
+    try:
+        yield
+    finally:
+        torch.ops.sim.set_size(0)
 
 
 @contextlib.contextmanager

@@ -227,6 +227,7 @@ TORCH_LIBRARY(sim, library) {
   library.def("counts", &read_counts);
   library.def("set_patience", [](double seconds) { patience_in_seconds() = seconds; });
   library.def("set_implicit_syncs", &set_implicit_syncs);
+  library.def("set_size", &set_device_size);
   library.def("take_waits", &take_waits);
   library.def("drop_wait", &drop_wait);
   library.def("default_generator", [] { return default_generator(); });

@@ -92,6 +92,7 @@ class CachingAllocator final : public c10::DeviceAllocator {
     }
     refuse_service_thread("allocated memory");
     std::unique_lock lock(mutex_);
+    TORCH_CHECK_WITH(OutOfMemoryError, size <= free_bytes(), "sim: out of memory");
     reclaim();
     std::byte* data = cached_block(rounded(size), current_stream());
     if (data == nullptr) {
@@ -160,11 +161,18 @@ class CachingAllocator final : public c10::DeviceAllocator {
 
   std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex /*device*/) override {
     const std::lock_guard lock(mutex_);
-    return {kCapacity - used_, kCapacity};
+    return {free_bytes(), size_};
   }
+
+  void set_size(size_t bytes) { size_ = bytes; }
 
  private:
   using Stat = c10::CachingAllocator::Stat;
+
+  // As if every cached block could be split or given back.
+  size_t free_bytes() const {
+    return size_ - std::min<size_t>(size_, stats_.allocated_bytes[0].current);
+  }
 
   static void free_block(void* data) {
     if (data != nullptr) {
@@ -253,6 +261,7 @@ class CachingAllocator final : public c10::DeviceAllocator {
   std::vector<std::byte*> freed_;
   std::multimap<std::pair<StreamId, size_t>, std::byte*> cache_;
   size_t used_ = 0;
+  std::atomic<size_t> size_ = kCapacity;
   c10::CachingDeviceAllocator::DeviceStats stats_;
 };
 
@@ -261,6 +270,10 @@ class CachingAllocator final : public c10::DeviceAllocator {
 c10::DeviceAllocator& device_allocator() {
   static auto* const instance = new CachingAllocator;
   return *instance;
+}
+
+void set_device_size(int64_t bytes) {
+  static_cast<CachingAllocator&>(device_allocator()).set_size(bytes > 0 ? bytes : kCapacity);
 }
 
 std::byte* twin_of(const void* device_pointer) {

@@ -9,6 +9,9 @@ namespace sim {
 
 c10::DeviceAllocator& device_allocator();
 
+// The most that tensors may take at once, arenas aside. 0 lifts that limit.
+void set_device_size(int64_t bytes);
+
 // Device pointers fault when the host follows them. This is where their bytes really are.
 std::byte* twin_of(const void* device_pointer);
 

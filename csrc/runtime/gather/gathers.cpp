@@ -1,5 +1,6 @@
 #include "csrc/runtime/gather/gathers.h"
 
+#include "csrc/tensor/geometry.h"
 #include "csrc/transport/request.h"
 #include "csrc/util/profiler_scope.h"
 
@@ -120,6 +121,15 @@ at::Tensor Gathers::read_alone(Shard& shard, bool keeps) {
   }
   count(target, is_request, counters);
   return buffer.narrow(0, 0, shard.whole_bytes());
+}
+
+at::Tensor Gathers::request_whole(Shard& shard) {
+  const at::Tensor buffer = allocate_bytes(shard.whole_bytes(), shard.device);
+  const std::array target{ReadTarget{&shard, 0, shard.dtype}};
+  const TransferPtr transfer = ask_owners(target, buffer, *shard.counters);
+  lock_.while_waiting([&] { channel_.await(*transfer, kReading); });
+  count(target, /*is_request=*/true, *shard.counters);
+  return to_memory_order(buffer.view(shard.dtype), shard.layout);
 }
 
 std::vector<double> Gathers::request_norms(std::span<Shard* const> shards, double order) {

@@ -35,6 +35,8 @@ class Gathers {
   // The whole tensor in a new buffer, in shard order. If the program `keeps` it, the host makes
   // sure that no failure has left it stale.
   at::Tensor read_alone(Shard& shard, bool keeps);
+  // What its shards hold, flat and in memory order, by a request. That works inside a fence too.
+  at::Tensor request_whole(Shard& shard);
   std::vector<double> request_norms(std::span<Shard* const> shards, double order);
 
   // Brings the members that are missing or stale into the unit's buffer.

@@ -70,6 +70,10 @@ void Pins::note_use(Shard& shard, c10::ScalarType dtype) {
 
 void Pins::attach(PinnableStorage& storage, Shard& shard, c10::ScalarType dtype, bool writable) {
   const int64_t generation = shard.generation();
+  if (shard.is_private) {
+    refresh(storage, shard, dtype);
+    return;
+  }
   Source source = find(shard, dtype);
   const auto done = c10::make_scope_exit([&] {
     if (source.unit != nullptr) {
@@ -131,6 +135,9 @@ at::Tensor Pins::copy_from(const Source& source, const Shard& shard, c10::Scalar
 
 at::Tensor Pins::copy_of(Shard& shard) {
   const GatheredBytes counted(shard.counters, shard.whole_bytes());
+  if (shard.is_private) {
+    return privates_.read(shard);
+  }
   if (!gathers_.can_view(shard) || gathers_.must_request()) {
     return copy_from(read_alone(shard, /*keeps=*/true), shard, shard.dtype);
   }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "csrc/runtime/gather/prefetcher.h"
+#include "csrc/runtime/private_values.h"
 #include "csrc/runtime/sharded_storage.h"
 #include "csrc/store/release_vote.h"
 
@@ -10,14 +11,16 @@ namespace lazyshard {
 // of their own. The context's lock guards it.
 class Pins {
  public:
-  Pins(const Channel& channel, Gathers& gathers, Prefetcher& prefetcher, ReleaseVote& release_vote)
+  Pins(const Channel& channel, Gathers& gathers, Prefetcher& prefetcher, ReleaseVote& release_vote,
+       const PrivateValues& privates)
       : channel_(channel),
         gathers_(gathers),
         prefetcher_(prefetcher),
-        release_vote_(release_vote) {}
+        release_vote_(release_vote),
+        privates_(privates) {}
 
   // Gives `storage` the elements of `shard`, as `dtype`, until the matching unpin. A `writable` pin
-  // is a private copy, which follows writes for the sake of raw pointers into it.
+  // is a scratch copy, which follows writes for the sake of raw pointers into it.
   void pin(PinnableStorage& storage, Shard& shard, c10::ScalarType dtype, bool writable);
   static void unpin(PinnableStorage& storage, Shard& shard);
   // The generation and a hash of a writable pin's copy.
@@ -28,7 +31,7 @@ class Pins {
 
   // Whether a read finds all of `shard` on this rank, at an address that it keeps.
   bool stays_in_place(const Shard& shard) const {
-    return channel_.size() == 1 && gathers_.can_view(shard);
+    return channel_.size() == 1 && gathers_.can_view(shard) && !shard.is_private;
   }
   // The same for a pin of `storage`.
   bool keeps_address(const PinnableStorage& storage, const Shard& shard) const {
@@ -66,6 +69,7 @@ class Pins {
   Gathers& gathers_;
   Prefetcher& prefetcher_;
   ReleaseVote& release_vote_;
+  const PrivateValues& privates_;
   Unit* viewed_ = nullptr;
   bool has_voted_ = false;
   std::vector<c10::intrusive_ptr<ShardedStorage>> written_while_held_;

@@ -6,6 +6,7 @@
 #include "csrc/device/no_dispatch_guard.h"
 #include "csrc/runtime/pin.h"
 #include "csrc/runtime/reduce/publishing.h"
+#include "csrc/runtime/reduce/reach.h"
 #include "csrc/runtime/reduce/replicas.h"
 #include "csrc/runtime/runtime.h"
 #include "csrc/runtime/tensors.h"
@@ -38,7 +39,7 @@ at::Tensor as_modes_expect(const at::Tensor& grad, const at::Tensor& parameter, 
 }  // namespace
 
 BackwardPass::BackwardPass(std::shared_ptr<ShardingContext> context, const Backward& backward)
-    : context_(std::move(context)), runtime_(context_->runtime()) {
+    : context_(std::move(context)), runtime_(context_->runtime()), local_(backward.local) {
   if (!backward.stepped.empty()) {
     stepper_.emplace(*context_, backward);
   }
@@ -48,9 +49,9 @@ BackwardPass::BackwardPass(std::shared_ptr<ShardingContext> context, const Backw
     std::vector<Gradient*> planned;
     for (Leaf& leaf : leaves_) {
       all_.push_back(&leaf);
+      leaf.is_uneven = backward.is_uneven;
       if (leaf.local) {
-        leaf.shard->grad.unsynced = true;
-        unshard_gradient(leaf.tensor);
+        keep_gradient_local(leaf.tensor, leaf.in_graph);
       } else if (leaf.planned) {
         prepare(leaf);
         planned.push_back(&leaf.gradient);
@@ -77,11 +78,6 @@ void BackwardPass::prepare(Leaf& leaf) {
     fail_over(runtime_, leaf, !leaf.tensor.defined(), " has a gradient, but rank ",
               " has dropped or unsharded it. Keep the model on every rank.");
   }
-  if (leaf.grads_differ) {
-    fail_over(runtime_, leaf, !leaf.kept.defined(),
-              " is frozen or has had its gradient cleared on rank ",
-              ", but not on every rank. Call zero_grad and requires_grad_ alike on all.");
-  }
   Gradient& gradient = leaf.gradient;
   if (gradient.transport == nullptr) {
     const auto held = runtime_.lock_to_write();
@@ -100,7 +96,18 @@ void BackwardPass::prepare(Leaf& leaf) {
 // backward may have put its own there.
 void BackwardPass::take_plain_grad(Leaf& leaf) {
   const bool changed = leaf.look_at_grad();
-  leaf.disturbed = leaf.disturbed || (changed && leaf.taken);
+  if (leaf.accumulating && leaf.accumulating->average.sum == AverageState::Sum::kOpen &&
+      (changed || leaf.accumulating->is_private)) {  // The shards hold the old value already.
+    streams_[leaf.shard->device].overtake(leaf.shard->device);
+    const at::Tensor now =
+        leaf.found.defined() ? flat_gradient(leaf.found, leaf.tensor) : at::Tensor();
+    const at::Tensor before = take_back_edits(runtime_, leaf);
+    add_gradient(leaf.gradient.dense, now.defined() ? now - before : -before);
+    leaf.arrived = leaf.arrived || now.defined();
+    return;
+  }
+  leaf.disturbed = leaf.disturbed || (changed && leaf.taken) ||
+                   (leaf.accumulating && leaf.accumulating->is_private);
   if (!leaf.taken && leaf.found.defined()) {
     TORCH_CHECK(
         !leaf.found.key_set().has(c10::DispatchKey::Python), "lazyshard: on rank ",
@@ -136,6 +143,9 @@ void BackwardPass::arrive(Leaf& leaf, const at::Tensor& grad) {
   streams_[leaf.shard->device].overtake(leaf.shard->device);  // A bucket starts from any of them.
   if (leaf.planned) {
     take_plain_grad(leaf);
+  }
+  if (leaf.accumulating) {
+    leaf.accumulating->average.sum = AverageState::Sum::kClosed;
   }
   add_gradient(leaf.planned && !leaf.gradient.started ? leaf.gradient.dense : leaf.late, flat);
   leaf.arrived = true;
@@ -180,7 +190,7 @@ void BackwardPass::finish(bool completed) {
     reduce_late(late);
     end_accumulating(runtime_, all_);
     publish_all(*context_, all_, votes.any_wants_norms);
-    average_replicas(runtime_);
+    average_replicas(runtime_, local_);
   });
 }
 
@@ -242,6 +252,9 @@ std::vector<Leaf*> BackwardPass::apply_votes(const GradVotes& votes) {
                 ".grad afterwards.");
     }
     leaf.arrived = vote.arrived && !leaf.stepped;
+    if (leaf.shard) {
+      leaf.shard->grad.was_reached = vote.reached;
+    }
     if (leaf.shard && vote.arrived) {
       std::optional<bool>& comes_late = leaf.shard->grad.comes_late;
       comes_late = vote.late || leaf.arrivals > 1 || comes_late.value_or(false);
@@ -257,6 +270,9 @@ void BackwardPass::reduce_late(Leaves leaves) {
   std::vector<Gradient*> gradients;
   for (Leaf* leaf : leaves) {
     if (!leaf->planned) {
+      if (leaf->kept.defined() && ShardedStorage::of(leaf->kept)->is_private()) {
+        leaf->kept.reset();  // The backward has written to it.
+      }
       leaf->gradient.awaited = false;
       prepare(*leaf);
     }

@@ -31,6 +31,7 @@ class BackwardPass {
 
   const std::shared_ptr<ShardingContext> context_;
   Runtime& runtime_;
+  const Backward::Set local_;
   std::optional<EarlyStepper> stepper_;
   std::mutex mutex_;                                     // Autograd has a thread for each device.
   std::unordered_map<c10::Device, StreamUses> streams_;  // On which gradients have arrived.

@@ -41,7 +41,7 @@ void EarlyStepper::step(Leaves leaves) {
     const GradVotes votes(flags);
     std::vector<at::Tensor> parameters;
     for (size_t index = 0; index < leaves.size(); ++index) {
-      const auto [arrived, late, disturbed] = votes.leaves[index];
+      const auto [arrived, late, disturbed, reached] = votes.leaves[index];
       if (arrived && !late && !disturbed && !votes.any_failed) {
         Leaf& leaf = *leaves[index];
         publish(context_, leaf);

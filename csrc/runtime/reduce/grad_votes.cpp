@@ -1,17 +1,14 @@
 #include "csrc/runtime/reduce/grad_votes.h"
 
-#include <c10/util/flat_hash_map.h>
-
 #include <numeric>
 
 #include "csrc/runtime/origins.h"
+#include "csrc/runtime/reduce/reach.h"
 #include "csrc/runtime/runtime.h"
 #include "csrc/tensor/geometry.h"
 
 namespace lazyshard {
 namespace {
-
-namespace autograd = torch::autograd;
 
 // What each rank says of each leaf at the first fence.
 enum Opening {
@@ -23,29 +20,10 @@ enum Opening {
   kLocal,
   kSynced,
   kStepsLast,
+  kInGraph,
+  kHoldsOwn,
   kOpeningFlags
 };
-
-ska::flat_hash_set<const autograd::Node*> reachable_nodes(c10::ArrayRef<at::Tensor> roots) {
-  ska::flat_hash_set<const autograd::Node*> seen;
-  std::vector<const autograd::Node*> todo;
-  const auto visit = [&](const autograd::Node* node) {
-    if (node != nullptr && seen.insert(node).second) {
-      todo.push_back(node);
-    }
-  };
-  for (const at::Tensor& root : roots) {
-    visit(root.grad_fn().get());
-  }
-  while (!todo.empty()) {
-    const autograd::Node* node = todo.back();
-    todo.pop_back();
-    for (const autograd::Edge& edge : node->next_edges()) {
-      visit(edge.function.get());
-    }
-  }
-  return seen;
-}
 
 // What this rank knows of each parameter, in the order in which the context lists them.
 std::vector<Leaf> survey(Runtime& runtime, const Backward& backward) {
@@ -87,18 +65,20 @@ std::vector<Leaf> survey(Runtime& runtime, const Backward& backward) {
                               grad.is_non_overlapping_and_dense() && grad.storage().use_count() > 1;
     }
     leaf.local = tensor.requires_grad() && backward.local.contains(tensor.unsafeGetTensorImpl());
-    leaf.arrived = !leaf.local && shard.grad.unsynced && grad.defined();
+    leaf.in_graph = tensor.requires_grad() && is_awaited(tensor, graph);
     if (!tensor.requires_grad() || leaf.local) {
       continue;
     }
-    // A parameter that was read but is in no graph may be in a reentrant checkpoint.
-    const auto existing = compat::existing_grad_accumulator(tensor);
-    leaf.gradient.awaited = existing ? graph.count(existing.get()) > 0 : shard.gather.used;
+    leaf.gradient.awaited = leaf.in_graph;
+    // As under DDP, whatever this rank has put in `.grad` is averaged.
+    leaf.arrived = grad.defined() && ShardedStorage::of(grad) == nullptr &&
+                   !grad.key_set().has(c10::DispatchKey::Python);
     // With several parameters on one storage, the backward may have finished with only one.
     leaf.steps_early = backward.stepped.contains(tensor.unsafeGetTensorImpl()) &&
                        !shard.grad.comes_late.value_or(nests) && !shard.grad.tied &&
-                       !shard.grad.is_aliased && !has_accumulation_hook(tensor);
-    if (lines_up(grad, tensor) && grad.scalar_type() == leaf.gradient.dtype) {
+                       !shard.grad.is_aliased && !shard.is_private &&
+                       !has_accumulation_hook(tensor);
+    if (is_laid_out_like(grad, tensor) && grad.scalar_type() == leaf.gradient.dtype) {
       leaf.kept = grad;
     }
   }
@@ -124,9 +104,11 @@ std::vector<Leaf> vote_on_leaves(Runtime& runtime, const Backward& backward) {
   std::vector<bool> flags;
   for (const Leaf& leaf : leaves) {
     const bool alive = leaf.tensor.defined();
-    flags.insert(flags.end(),
-                 {alive, !alive, leaf.gradient.awaited || leaf.arrived, leaf.kept.defined(),
-                  !leaf.kept.defined(), leaf.local, alive && !leaf.local, !leaf.steps_early});
+    flags.insert(
+        flags.end(),
+        {alive, !alive, leaf.gradient.awaited || leaf.arrived, leaf.kept.defined(),
+         !leaf.kept.defined(), leaf.local, alive && !leaf.local, !leaf.steps_early, leaf.in_graph,
+         leaf.arrived && (!leaf.shard->grad.unsynced || leaf.shard->grad.is_aliased)});
   }
   std::vector<int32_t> order = arrival_order(leaves);
   flags.push_back(runtime.mesh.is_first() && !std::ranges::is_sorted(order));
@@ -148,13 +130,21 @@ std::vector<Leaf> vote_on_leaves(Runtime& runtime, const Backward& backward) {
   for (const int32_t index : order) {
     Leaf& leaf = ordered.emplace_back(std::move(leaves[index]));
     const auto any = [&](Opening flag) -> bool { return flags[index * kOpeningFlags + flag]; };
-    if (any(kLocal) && any(kSynced)) {
+    if (any(kLocal) && any(kSynced) && any(kInGraph)) {
       fail_over(runtime, leaf, leaf.local, " is under no_sync on rank ",
                 ", but not on every rank. Use no_sync alike on all.");
     }
-    leaf.planned = any(kExpected) && !any(kMissing);
+    leaf.local = any(kLocal) && leaf.shard;
+    // The fence has made it private on every rank that has it, or on none.
+    const bool is_private = leaf.kept.defined() && ShardedStorage::of(leaf.kept)->is_private();
+    const bool differs = is_private || (any(kKeepsGrad) && any(kLacksGrad) && !any(kMissing));
+    if (differs || leaf.local) {
+      leaf.arrived = !leaf.local && (leaf.arrived || leaf.kept.defined());
+      leaf.kept.reset();
+    }
+    leaf.is_common = !any(kHoldsOwn);
+    leaf.planned = (any(kExpected) || differs) && !any(kMissing) && !any(kLocal);
     leaf.missing_somewhere = any(kMissing);
-    leaf.grads_differ = any(kKeepsGrad) && any(kLacksGrad);
     leaf.steps_early = leaf.planned && !any(kStepsLast);
   }
   return ordered;
@@ -163,16 +153,16 @@ std::vector<Leaf> vote_on_leaves(Runtime& runtime, const Backward& backward) {
 std::vector<bool> GradVotes::cast(Leaves leaves, bool wants_norms, bool failed) {
   std::vector<bool> flags{wants_norms, failed};
   for (const Leaf* leaf : leaves) {
-    flags.insert(flags.end(),
-                 {leaf->arrived, leaf->late.defined() || leaf->written, leaf->disturbed});
+    flags.insert(flags.end(), {leaf->arrived, leaf->late.defined() || leaf->written,
+                               leaf->disturbed, leaf->arrivals > 0});
   }
   return flags;
 }
 
 GradVotes::GradVotes(const std::vector<bool>& flags)
     : any_wants_norms(flags[0]), any_failed(flags[1]) {
-  for (size_t next = 2; next < flags.size(); next += 3) {
-    leaves.push_back({flags[next], flags[next + 1], flags[next + 2]});
+  for (size_t next = 2; next < flags.size(); next += 4) {
+    leaves.push_back({flags[next], flags[next + 1], flags[next + 2], flags[next + 3]});
   }
 }
 

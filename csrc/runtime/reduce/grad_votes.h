@@ -17,6 +17,7 @@ struct GradVotes {
     bool arrived;
     bool late;
     bool disturbed;
+    bool reached;  // Autograd has brought it, and not only the program.
   };
 
   static std::vector<bool> cast(Leaves leaves, bool wants_norms, bool failed);

@@ -1,11 +1,10 @@
 #pragma once
 
+#include "csrc/control/mesh.h"
 #include "csrc/runtime/reduce/grad_hook.h"
 #include "csrc/runtime/reduce/reducer.h"
 
 namespace lazyshard {
-
-constexpr std::string_view kBackward = "backward()";
 
 // One sharded parameter's part in one backward.
 struct Leaf {
@@ -21,13 +20,15 @@ struct Leaf {
 
   at::Tensor tensor;  // Undefined if this rank has dropped or unsharded it.
   ShardPtr shard;
+  bool in_graph = false;
 
   // What the ranks have agreed at the start.
   bool local = false;    // It is under no_sync.
   bool planned = false;  // It has a place in the buckets.
   bool steps_early = false;
   bool missing_somewhere = false;
-  bool grads_differ = false;  // Some ranks have a `kept`, and some do not.
+  bool is_common = false;  // No rank's `.grad` is a plain tensor, which might stay there.
+  bool is_uneven = false;  // See Backward.
 
   // The new gradient.
   std::unique_ptr<GradHook> hook;
@@ -38,13 +39,14 @@ struct Leaf {
   bool stepped = false;
 
   // What was in `.grad`.
-  at::Tensor kept;                      // The sharded one that this backward adds to,
-  StoredShard* accumulating = nullptr;  // and its shard, while that write is open.
-  at::Tensor found;                     // `.grad` as this backward last saw it,
+  at::Tensor kept;        // The sharded one that this backward adds to,
+  ShardPtr accumulating;  // and its shard, while that goes on.
+  at::Tensor found;       // `.grad` as this backward last saw it,
   uint32_t found_version = 0;
   bool taken = false;      // whether that is part of the average,
   bool disturbed = false;  // and whether the program has changed it since.
-  bool written = false;    // No rank expected a gradient, and the backward has assigned one.
+  bool edited = false;   // It had done so to `kept` in time, and the difference is being averaged.
+  bool written = false;  // No rank expected a gradient, and the backward has assigned one.
 };
 
 using Leaves = std::span<Leaf* const>;

@@ -33,22 +33,42 @@ void restore_held_grad(Leaf& leaf) {
 
 void begin_accumulating(Runtime& runtime, Leaf& leaf) {
   const auto held = runtime.lock_to_write();
-  Shard& shard = ShardedStorage::of(leaf.kept)->shard();
-  shard.init.follows_origin = false;
-  leaf.accumulating = &shard;
-  runtime.store.begin_write({&leaf.accumulating, 1}, kBackward, /*in_place=*/true);
+  leaf.accumulating = ShardedStorage::of(leaf.kept)->shared_shard();
+  leaf.accumulating->init.note_write();
+  leaf.accumulating->average.sum = AverageState::Sum::kOpen;
+  leaf.gradient.sum = leaf.accumulating.get();
 }
 
+// The new version comes last, so that until then the owners answer for the old one.
 void end_accumulating(Runtime& runtime, Leaves leaves) {
+  std::vector<ShardPtr> ended;
   std::vector<StoredShard*> shards;
   for (Leaf* leaf : leaves) {
-    if (leaf->accumulating != nullptr) {
-      shards.push_back(std::exchange(leaf->accumulating, nullptr));
+    if (leaf->accumulating) {
+      leaf->gradient.sum = nullptr;
+      shards.push_back(ended.emplace_back(std::move(leaf->accumulating)).get());
     }
   }
   if (!shards.empty()) {
+    const std::lock_guard held(runtime.lock);
+    runtime.store.begin_write(shards, kBackward, /*in_place=*/true);
     runtime.end_write(shards);
+    for (const ShardPtr& shard : ended) {
+      shard->average.sum = AverageState::Sum::kNone;
+    }
   }
+}
+
+at::Tensor take_back_edits(Runtime& runtime, Leaf& leaf) {
+  const auto held = runtime.lock_to_write();
+  const at::Tensor before = runtime.gathers.request_whole(*leaf.accumulating);
+  if (!leaf.found.is_same(leaf.kept) && ShardedStorage::of(leaf.kept) != nullptr) {
+    const at::Tensor taken = std::exchange(leaf.kept, leaf.kept.variable_data());
+    rebind(taken, plain_copy(taken));  // The program may hold what it took out.
+  }
+  runtime.privates.end(*leaf.accumulating);
+  leaf.edited = true;
+  return to_shard_order(before, leaf.shard->layout);
 }
 
 Shard& publish(ShardingContext& context, Leaf& leaf) {
@@ -66,14 +86,23 @@ Shard& publish(ShardingContext& context, Leaf& leaf) {
     // The program may hold what was there. What it put there itself stays whole afterwards.
     const bool keeps_identity = is_writable(leaf.found) && !parameter.grad.is_aliased &&
                                 (parameter.grad.unsynced || leaf.steps_early);
-    if (keeps_identity) {
+    const bool was_sharded = is_laid_out_like(leaf.found, average) &&
+                             leaf.found.dtype() == average.dtype() &&
+                             ShardedStorage::of(leaf.found)->is_gradient();
+    if (was_sharded) {
+      ShardedStorage::of(leaf.found)->swap_shards(*ShardedStorage::of(average));
+    } else if (keeps_identity) {
       rebind(leaf.found, average);
     }
-    leaf.tensor.mutable_grad() = keeps_identity ? leaf.found : average;
+    leaf.tensor.mutable_grad() = was_sharded || keeps_identity ? leaf.found : average;
+  } else if (leaf.edited) {
+    leaf.tensor.mutable_grad() = leaf.kept;
   }
   parameter.grad.unsynced = false;
   Shard& gradient = ShardedStorage::of(leaf.tensor.grad())->shard();
-  gradient.gather.is_gradient = true;
+  gradient.average.is_gradient = true;
+  gradient.average.is_common = !leaf.is_uneven && leaf.is_common;
+  parameter.counters->averages += leaf.is_uneven ? 0 : 1;
   return gradient;
 }
 

@@ -10,6 +10,10 @@ namespace lazyshard {
 void begin_accumulating(Runtime& runtime, Leaf& leaf);
 void end_accumulating(Runtime& runtime, Leaves leaves);
 
+// The program has written or replaced `.grad` during the backward. Makes `kept` what it was before,
+// and returns that value, flat and in shard order.
+at::Tensor take_back_edits(Runtime& runtime, Leaf& leaf);
+
 // Sets a leaf's `.grad`, and returns that one's shard. A write.
 Shard& publish(ShardingContext& context, Leaf& leaf);
 

@@ -125,6 +125,11 @@ bool Reducer::start_next(Patience patience) {
     return false;
   }
   const std::vector<Range>& bucket = buckets_[next_];
+  for (const Range& range : bucket) {
+    if (range.gradient->sum != nullptr) {
+      range.gradient->sum->average.sum = AverageState::Sum::kClosed;
+    }
+  }
   reducing_.push_back({runtime_.watchdog.naming_losses([&] { return reduce(bucket); }), &bucket});
   ++next_;
   for (const auto& [gradient, begin, length] : bucket) {

@@ -18,6 +18,7 @@ struct Gradient {
   c10::ScalarType dtype{};  // That of `out`.
   at::Tensor dense;      // What has arrived and is not yet being reduced, flat and in shard order.
   at::Tensor out;        // This rank's shard.
+  Shard* sum = nullptr;  // Whose data that is, if it holds an earlier gradient.
   bool awaited = false;  // This rank expects it, and it has not arrived.
   bool started = false;  // Part of it is being reduced, so anything more is late.
   bool accumulate = false;

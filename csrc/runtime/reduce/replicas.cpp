@@ -68,14 +68,16 @@ at::Tensor mean_on_host(Mesh& mesh, const at::Tensor& parameter, bool sparse) {
 
 }  // namespace
 
-void average_replicas(Runtime& runtime) {
+void average_replicas(Runtime& runtime, const Backward::Set& local) {
   const auto held = runtime.lock_to_write();
   const NoDispatchGuard hidden;
   std::vector<at::Tensor> replicas;
   std::vector<bool> flags;
   for (const Parameters::Entry& entry : runtime.replicas.entries()) {
     const at::Tensor& tensor = replicas.emplace_back(entry.lock());
-    const at::Tensor grad = tensor.defined() ? tensor.grad() : at::Tensor();
+    const at::Tensor grad = tensor.defined() && !local.contains(tensor.unsafeGetTensorImpl())
+                                ? tensor.grad()
+                                : at::Tensor();
     TORCH_CHECK(!grad.key_set().has(c10::DispatchKey::Python) || runtime.mesh.size() == 1,
                 "lazyshard: on rank ", runtime.channel.global_rank(),
                 ", the .grad of a whole parameter of shape ", tensor.sizes(),

@@ -4,7 +4,6 @@
 
 #include <list>
 
-#include "csrc/runtime/guards/summon.h"
 #include "csrc/runtime/reduce/parameters.h"
 #include "csrc/runtime/tensors.h"
 
@@ -97,7 +96,6 @@ std::optional<NativeParameter> find_native_parameter(const at::Tensor& tensor) {
 }
 
 void regroup_native_models() {
-  Summon::refuse_backward();  // Its copies would look like replaced data.
   for (const NativeModel& model : native_models()) {
     ModelSpec tensors;
     std::vector<at::Tensor> alive;
