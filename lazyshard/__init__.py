@@ -20,6 +20,7 @@ if not _library.is_tool_starting():
     from lazyshard._core.placement import ChunkShardingSpec, RemoteDevice, ShardMetadata
     from lazyshard._core.scopes import collective, gathered
     from lazyshard._core.tensor import ShardedTensor, full_tensor, is_sharded, local_shard
+    from lazyshard._ddp.wrapper import DistributedDataParallel
     from lazyshard._module.early_steps import step_in_backward
     from lazyshard._module.no_sync import no_sync
     from lazyshard._module.precision import MixedPrecision
@@ -30,6 +31,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "ChunkShardingSpec",
+    "DistributedDataParallel",
     "MixedPrecision",
     "PeriodicModelAverager",
     "RemoteDevice",

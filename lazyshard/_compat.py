@@ -44,6 +44,12 @@ def is_inside_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def parse_to(*args: Any, **kwargs: Any) -> tuple[torch.device | None, torch.dtype | None, Any]:
+    """The device, dtype and memory format in the arguments of `Module.to`."""
+    device, dtype, _, memory_format = torch._C._nn._parse_to(*args, **kwargs)
+    return device, dtype, memory_format
+
+
 def format_elements(tensor: torch.Tensor) -> str:
     """The part of `repr(tensor)` that lists its values."""
     return str(torch._tensor_str._tensor_str(tensor, len("tensor(")))

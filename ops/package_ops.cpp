@@ -144,6 +144,7 @@ TORCH_LIBRARY_FRAGMENT(lazyshard, m) {
   m.def("_refuse_private", &refuse_private);
   m.def("_take_first_values", &take_first_values);
   m.def("_borrow_buffer", &borrow_buffer);
+  m.def("_match_state", &match_state);
   m.def("_hash_of_values", &hash_of_values);
   m.def("_vouch_for_operands", &vouch_for_operands);
   m.def("_note_forward", &note_forward);

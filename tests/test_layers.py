@@ -23,7 +23,17 @@ NATIVE = {
 }
 # From the bottom up.
 PACKAGE = ["_library", "_compat", "_native", "_core", "_module", "_checkpoint", "_patches", "_api"]
-PACKAGE += ["_trainers", "hf", "lightning", "build", "check", "__init__"]
+PACKAGE += [
+    "_ddp",
+    "_trainers",
+    "hf",
+    "lightning",
+    "_launcher",
+    "build",
+    "check",
+    "__init__",
+    "__main__",
+]
 
 
 def sources(*folders):

@@ -4,7 +4,7 @@ python tools/conformance.py ops        # every op_db sample, on two ranks
 python tools/conformance.py units      # the same, with the operands in the planned units of a model
 python tools/conformance.py modules    # every module_db sample, forward and gradients
 python tools/conformance.py programs   # 2,000 random programs, on 2 to 4 ranks and each transport
-python tools/conformance.py wild       # 5,000 that may break the contract: a match or a named error
+python tools/conformance.py wild       # 5,000 in which the ranks' values may differ
 """
 
 import argparse
@@ -25,7 +25,7 @@ from runtime.wild_programs import judge_wild_programs
 
 SAMPLES = {"ops": check_ops, "units": check_ops_on_units, "modules": check_modules}
 HOUR = 3600
-GOOD = {"match", "error"}
+GOOD = {"match"}
 
 
 def run_samples(check: Callable[..., Any], transport: str) -> bool:

@@ -187,8 +187,8 @@ void Watchdog::check_for_deadlock(int sender, const Message& heartbeat) {
   if (const auto deadlock = order_.find_deadlock(heartbeat)) {
     report(c10::str("rank ", global_rank_, " ", deadlock->mine, " while rank ", sender,
                     " waits for it in the program's own ", deadlock->op,
-                    ". Every rank must make the same backward() calls, optimizer steps and writes "
-                    "to sharded tensors, in the same order relative to its own collectives."),
+                    ". Every rank must make the same backward() calls outside no_sync, and the "
+                    "same steps after those, in the same order relative to its own collectives."),
            failed() ? Fault::kDeadlock : Fault::kDisagreement);
   }
 }

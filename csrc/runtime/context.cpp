@@ -42,11 +42,15 @@ double all_reduce_statistic(Channel& channel, const Shard& shard, Reduction redu
 }
 
 // See AverageState.
-void check_not_being_summed(const Runtime& runtime, const Shard& shard, std::string_view verb) {
+void check_not_being_summed(Runtime& runtime, const Shard& shard, std::string_view verb) {
   using Sum = AverageState::Sum;
   const Sum sum = shard.average.sum;
-  TORCH_CHECK(sum == Sum::kNone || (sum == Sum::kOpen && compat::is_inside_backward()),
-              "lazyshard: rank ", runtime.channel.global_rank(), " ", verb, " ", shard.name,
+  const auto is_backward = [&] {
+    return !is_in_signal_handler() &&
+           (compat::is_inside_backward() || runtime.mesh.order().is_fence_thread());
+  };
+  TORCH_CHECK(sum == Sum::kNone || (sum == Sum::kOpen && is_backward()), "lazyshard: rank ",
+              runtime.channel.global_rank(), " ", verb, " ", shard.name,
               " while backward() was adding to it. Do that once backward() has returned, or set "
               ".grad to None before each backward().");
 }

@@ -6,6 +6,7 @@
 #include "csrc/device/no_dispatch_guard.h"
 #include "csrc/runtime/origins.h"
 #include "csrc/runtime/runtime.h"
+#include "csrc/runtime/scopes.h"
 #include "csrc/util/hash.h"
 #include "csrc/util/profiler_scope.h"
 
@@ -200,6 +201,11 @@ void Fences::retire(int64_t bytes) {
   if (has_retired_too_much()) {
     fence("the release of old values", runtime_.epoch.phase);
   }
+}
+
+// Out of lockstep, a collective's operand is often private on its root, which then reads nothing.
+bool Fences::reads_together() const {
+  return in_lockstep() || (in_scope() && !ProgramsCall::is_running());
 }
 
 void Fences::own_scope() {

@@ -46,6 +46,8 @@ class Fences {
   void leave_scope(bool completed);
   bool in_scope() const { return scope_thread_ == std::this_thread::get_id(); }
   bool in_lockstep() const { return in_scope() && scope_depth_ >= lockstep_from_; }
+  // Whether the other ranks are likely to make this thread's next read too.
+  bool reads_together() const;
   // The scope's thread is about to change the values that the last write has announced.
   void begin_overwriting() { overwriting_ = true; }
   // For a reader that has just taken the lock. It gives the lock up while it waits.

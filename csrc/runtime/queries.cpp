@@ -20,8 +20,10 @@ std::map<std::string, int64_t> stats_of(c10::ArrayRef<at::Tensor> tensors) {
     Runtime& runtime = Runtime::of(*storage);
     const ShardMeta& meta = storage->meta();
     stats["shard_bytes"] += meta.layout.length(runtime.channel.rank()) * meta.itemsize();
+    const GradState& grad = storage->shard().grad;
     if (tensor.is_leaf() && tensor.grad().defined() && is_ordinary(tensor.grad()) &&
-        ShardedStorage::of(tensor.grad()) == nullptr) {
+        ShardedStorage::of(tensor.grad()) == nullptr &&
+        (grad.unsynced || grad.restored != tensor.grad().unsafeGetTensorImpl())) {
       stats["private_bytes"] += tensor.grad().numel() * tensor.grad().element_size();
     }
     if (seen.insert(&runtime).second) {

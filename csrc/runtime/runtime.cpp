@@ -36,7 +36,7 @@ void Runtime::refuse_capture(c10::Device device, std::string_view doing,
       !is_capturing(device), "lazyshard: rank ", channel.global_rank(), " is capturing a graph on ",
       device, " while it ", doing, " ", what,
       ", which a replay could not repeat. Do that outside the capture, or capture a plain "
-      "copy from lazyshard.full_tensor. With torch.compile, use a mode without CUDA graphs.");
+      "copy from lazyshard.full_tensor.");
 }
 
 // The more memory a wrong guess would cost, the longer a rank waits for one that says nothing.

@@ -80,7 +80,8 @@ struct Runtime {
   TransportFactory transports{mesh};
 
   Epoch epoch;  // Only `fences` changes it.
-  Gathers gathers{lock, channel, client, transports, epoch, [this] { return fences.in_scope(); }};
+  Gathers gathers{lock,       channel, client,
+                  transports, epoch,   [this] { return fences.reads_together(); }};
   Prefetcher prefetcher{gathers, mesh.offers(), epoch};
   PrivateValues privates{*this};
   Pins pins{channel, gathers, prefetcher, release_vote, privates};

@@ -13,6 +13,7 @@ struct Scope {
   std::shared_ptr<const Step> step{};
 };
 
+thread_local int running_calls = 0;
 thread_local std::vector<Scope> open_scopes;
 thread_local std::vector<std::vector<Scope>> suspended_scopes;
 thread_local std::vector<std::vector<std::unique_ptr<BackwardPass>>> open_passes;
@@ -111,6 +112,10 @@ std::string first_text_at(ShardingContext& context, const std::string& topic,
   return runtime.mesh.first_text(text);
 }
 
+ProgramsCall::ProgramsCall() { ++running_calls; }
+
+bool ProgramsCall::is_running() { return running_calls > 0; }
+
 // It delegates, so that the destructor runs if this throws.
 ProgramsCall::ProgramsCall(c10d::ProcessGroup& group, std::string_view op, Kind kind,
                            bool on_device)
@@ -140,6 +145,7 @@ ProgramsCall::ProgramsCall(c10d::ProcessGroup& group, std::string_view op, Kind 
 }
 
 ProgramsCall::~ProgramsCall() {
+  --running_calls;
   for (const auto& context : suspended_) {
     context->runtime().mesh.offers().end_suspension();
   }

@@ -45,8 +45,10 @@ class ProgramsCall {
   ProgramsCall(const ProgramsCall&) = delete;
   ProgramsCall& operator=(const ProgramsCall&) = delete;
 
+  static bool is_running();  // On this thread.
+
  private:
-  ProgramsCall() = default;
+  ProgramsCall();
 
   std::vector<std::shared_ptr<ShardingContext>> suspended_;
 };

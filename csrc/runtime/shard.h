@@ -42,6 +42,7 @@ struct GradState {
   bool unsynced = false;  // A backward under no_sync has left it a gradient of this rank alone.
   std::optional<bool> comes_late;  // Whether its gradient has ever come in several parts.
   bool tied = false;               // Several parameters are views of it.
+  const void* restored = nullptr;  // The plain `.grad` that was last given the average.
   bool was_reached = false;        // By the last collective backward, on any rank.
   int64_t stepped_at = 0;          // Its model's count of averages at its last step.
   bool is_aliased = false;         // Its `.grad` is plain, and another tensor shows that memory.

@@ -69,16 +69,20 @@ bool may_use_own_values(const Runtime& runtime, const Step& step, bool has_diver
   return may;
 }
 
-// Whether a backward has averaged gradients of these parameters' models since their last step.
-bool take_fresh_averages(const Runtime& runtime, const Step& step) {
-  bool fresh = false;
+// Whether its gradients are this rank's own: no backward has averaged any since the last step.
+bool is_local_step(const Runtime& runtime, const Step& step) {
+  bool is_fresh = false;
+  bool has_own = false;
   for (const at::Tensor& parameter : step.parameters) {
     if (Shard* shard = shard_on(runtime, parameter)) {
       const int64_t averages = shard->counters->averages;
-      fresh = std::exchange(shard->grad.stepped_at, averages) != averages || fresh;
+      is_fresh = std::exchange(shard->grad.stepped_at, averages) != averages || is_fresh;
+      has_own = has_own || shard->grad.unsynced || shard->counters->is_uneven ||
+                (parameter.is_leaf() && parameter.grad().defined() &&
+                 ShardedStorage::of(parameter.grad()) == nullptr);
     }
   }
-  return fresh;
+  return has_own && !is_fresh && !step.has_closure;
 }
 
 void warn_of_private(Runtime& runtime, const Step& step) {
@@ -108,8 +112,7 @@ bool open_step(Runtime& runtime, const Step& step) {
   std::vector<bool> flags;
   if (is_outermost) {
     runtime.refuse_capture(runtime.accelerator, "is at", Fences::kStep);
-    if (!take_fresh_averages(runtime, step) && !step.has_closure &&
-        !runtime.agree_on_write(hash_text(Fences::kStep))) {
+    if (is_local_step(runtime, step) && !runtime.agree_on_write(hash_text(Fences::kStep))) {
       warn_of_private(runtime, step);
       return false;
     }

@@ -22,8 +22,7 @@ struct Step {
 // Opens the step's scope on one context, in lockstep if nothing speaks against that. False if this
 // rank steps without the others, and so outside any scope.
 //
-// A step that follows an averaging backward, or that has one in its closure, is collective. Any
-// other is offered like a write.
+// A step on gradients that are this rank's own is offered like a write. Any other is collective.
 bool open_step(Runtime& runtime, const Step& step);
 
 // Makes plain the state of parameters that are no longer sharded.

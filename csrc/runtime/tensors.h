@@ -54,7 +54,7 @@ void assign_data(const at::Tensor& tensor, const at::Tensor& value);
 void unshard_in_place(const at::Tensor& tensor);
 void unshard_gradient(const at::Tensor& tensor);
 
-// In a scope. Shards optimizer state that has its sharded parameter's shape. False if the ranks'
+// Shards optimizer state that has its sharded parameter's shape. False if the ranks'
 // differ, and then it stays as it is.
 bool match_state(const at::Tensor& parameter, const at::Tensor& state);
 

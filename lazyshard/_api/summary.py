@@ -14,7 +14,7 @@ from lazyshard._module.sharding import Sharding
 _MOSTLY = 0.3  # The share of the time from which waiting is worth advice.
 
 
-def _size(count: float) -> str:
+def format_size(count: float) -> str:
     for unit in "B", "KB", "MB":
         if count < 1024:
             return f"{count:.3g} {unit}" if count < 1000 else f"{count:.0f} {unit}"
@@ -29,7 +29,7 @@ def _unit_lines(names: list[str], sizes: list[int]) -> list[str]:
     for (_, size), run in itertools.groupby(zip(names, sizes), alike):
         first, *rest = (name for name, _ in run)
         label = f"{first} ... {rest[-1]} ({len(rest) + 1} units)" if rest else first
-        lines.append(f"  {label:<44} {_size(size):>9}{' each' if rest else ''}")
+        lines.append(f"  {label:<44} {format_size(size):>9}{' each' if rest else ''}")
     return lines
 
 
@@ -80,13 +80,14 @@ def summary(module: nn.Module) -> str:
     lines = [
         f"{type(module).__name__}: {sharding.options.native['strategy']} over {ranks}, "
         f"transport {', '.join(sorted(set(transports)))}",
-        f"Parameters: {_size(figures.shard_bytes)} on this rank, of {_size(whole)}",
+        f"Parameters: {format_size(figures.shard_bytes)} on this rank, of {format_size(whole)}",
         *(
-            [f"Held whole, since the ranks differ: {_size(figures.private_bytes)}"]
+            [f"Held whole, since the ranks differ: {format_size(figures.private_bytes)}"]
             if figures.private_bytes
             else []
         ),
-        f"Window: {_size(figures.window_bytes)}; peak {_size(figures.peak_gathered_bytes)}",
+        f"Window: {format_size(figures.window_bytes)}; "
+        f"peak {format_size(figures.peak_gathered_bytes)}",
         f"Gathers: {figures.gathers}, of which {figures.planned_gathers} planned; {hits}",
         f"Waiting: {waits[0] / 1e9:.2f} s for gathers and {waits[1] / 1e9:.2f} s for gradients, "
         f"{sum(waits) / elapsed_ns:.0%} of the {elapsed_ns / 1e9:.1f} s since shard",

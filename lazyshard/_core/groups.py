@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -28,6 +29,9 @@ class Grid:
         return *self.row, *self.column
 
 
+ALONE: Any = object()  # In place of a group: this rank by itself, whatever the job.
+
+
 def _line(group: dist.ProcessGroup | None) -> Line:
     if group is None:
         return "", [global_rank()]
@@ -38,7 +42,7 @@ def global_rank() -> int:
     return dist.get_rank() if dist.is_initialized() else 0
 
 
-def _start_default_group(device: torch.device) -> None:
+def start_default_group(device: torch.device) -> None:
     backend = dist.get_default_backend_for_device(device)
     if device.type == "cpu":
         dist.init_process_group(backend)
@@ -53,11 +57,13 @@ def _start_default_group(device: torch.device) -> None:
 
 
 def resolve(group: Group, device: torch.device) -> Grid:
+    if group is ALONE:
+        return Grid([[global_rank()]], _line(None), _line(None))
     if group is None:
         if not dist.is_initialized():
             if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
                 return Grid([[0]], _line(None), _line(None))
-            _start_default_group(device)
+            start_default_group(device)
         group = dist.group.WORLD
     if isinstance(group, DeviceMesh):
         if group.ndim > 2:

@@ -18,11 +18,13 @@ class Gate:
     is_open: bool = False
     is_uneven: bool = False  # Some ranks have joined.
     scale: float = 1.0  # For the next average.
+    ignored: set[int] = dataclasses.field(default_factory=set)  # The ids of parameters.
     shard_first: Callable[[], None] | None = None  # For a module that is not sharded yet.
 
     def parameters(self) -> list[nn.Parameter]:
         module = self.module()
-        return [] if module is None else list(module.parameters())
+        parameters = () if module is None else module.parameters()
+        return [p for p in parameters if id(p) not in self.ignored]
 
 
 _gates: dict[int, Gate] = {}  # By the module's id. Oldest first: all ranks share that order.
@@ -37,6 +39,10 @@ def gate_of(module: nn.Module) -> Gate:
 
 def remove(module: nn.Module) -> None:
     _gates.pop(id(module), None)
+
+
+def restore(gate: Gate) -> None:
+    _gates[id(gate.module())] = gate
 
 
 def _open_gates() -> list[Gate]:

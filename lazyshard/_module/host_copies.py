@@ -11,18 +11,23 @@ from lazyshard._core import nested
 from lazyshard._core.tensor import is_sharded
 
 
-def on_host(tree: Any) -> Any:
-    """With whole host copies for sharded tensors, gathered one by one. Tied ones stay tied."""
+def replace_sharded(tree: Any, replace: nested.Convert) -> Any:
+    """Tied tensors stay tied."""
     copies: dict[Any, torch.Tensor] = {}
 
     def convert(tensor: torch.Tensor) -> torch.Tensor:
         if not is_sharded(tensor):
             return tensor
         if (key := _compat.view_id(tensor)) not in copies:
-            copies[key] = tensor.detach().to("cpu", copy=True)
+            copies[key] = replace(tensor)
         return copies[key]
 
     return nested.map_tensors(tree, convert)
+
+
+def on_host(tree: Any) -> Any:
+    """With whole host copies for sharded tensors, gathered one by one."""
+    return replace_sharded(tree, lambda tensor: tensor.detach().to("cpu", copy=True))
 
 
 def _frozen_base(model: nn.Module) -> set[str]:

@@ -1,13 +1,17 @@
 """Runs Inductor's graphs, whose kernels take raw pointers, on sharded inputs."""
 
+import copy
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from lazyshard import _compat
 from lazyshard._core.scopes import gathered
 from lazyshard._core.tensor import full_tensor, is_lazy, is_sharded
+from lazyshard._module import registry
 from lazyshard._patches.patch import Function
 
 
@@ -37,3 +41,27 @@ def gathering_inputs(run: Function) -> Function:
         return _run_gathered(functools.partial(run, graph), inputs, set(graph.mutated_input_idxs))
 
     return call
+
+
+def without_cuda_graphs(compile_graph: Function) -> Function:
+    """A replay would skip the gathers. Under DDP the compiler is shown only fakes of the inputs."""
+
+    @functools.wraps(compile_graph)
+    def compile_plainly(self: Any, graph: Any, inputs: Any, **kwargs: Any) -> Any:
+        from torch._inductor import config
+
+        tensors = [x for x in (*inputs, *graph.parameters()) if isinstance(x, torch.Tensor)]
+        has_sharded = any(map(is_lazy, tensors)) or (
+            any(map(_compat.is_fake, tensors)) and any(True for _ in registry.live())
+        )
+        if has_sharded and self.config.get("triton.cudagraphs", config.triton.cudagraphs):
+            warnings.warn(
+                "lazyshard: a CUDA graph cannot gather sharded parameters, so torch.compile runs "
+                "this model without graphs. The rest of its mode holds.",
+                stacklevel=2,
+            )
+            self = copy.copy(self)
+            self.config = self.config | {"triton.cudagraphs": False}
+        return compile_graph(self, graph, inputs, **kwargs)
+
+    return compile_plainly

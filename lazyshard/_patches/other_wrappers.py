@@ -16,9 +16,10 @@ def _check_not_sharded(wrapper: str, parameters: Iterable[tuple[str, torch.Tenso
         if is_sharded(parameter):
             raise RuntimeError(
                 f"lazyshard: '{name}' is sharded, and its gradient is averaged already, so the "
-                f"model must not be wrapped in {wrapper}. If a trainer did that, use "
-                "lazyshard.hf.Trainer, lazyshard.hf.Accelerator or lazyshard.lightning.Strategy "
-                "in place of the stock class."
+                f"model must not be wrapped in {wrapper}. Run the script with `-m lazyshard`, or "
+                "use lazyshard.DistributedDataParallel, lazyshard.hf.Trainer, "
+                "lazyshard.hf.Accelerator or lazyshard.lightning.Strategy in place of the stock "
+                "class."
             )
 
 
@@ -26,7 +27,9 @@ def refusing_module(wrapper: str, initialize: Function) -> Function:
     @functools.wraps(initialize)
     def check_then_initialize(self: Any, module: nn.Module, *args: Any, **kwargs: Any) -> None:
         ignored = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
-        _check_not_sharded(wrapper, (n for n in module.named_parameters() if n[0] not in ignored))
+        if not getattr(self, "shards_its_module", False):
+            named = (n for n in module.named_parameters() if n[0] not in ignored)
+            _check_not_sharded(wrapper, named)
         initialize(self, module, *args, **kwargs)
 
     return check_then_initialize

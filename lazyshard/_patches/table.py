@@ -17,6 +17,7 @@ from lazyshard._patches import (
     plain_types,
     pointer_users,
     process,
+    saving,
     tensor_methods,
 )
 from lazyshard._patches.patch import Patch
@@ -46,6 +47,13 @@ PATCHES = [
         compiled_graphs.gathering_inputs,
         ("self", "inputs"),
     ),
+    Patch(
+        "torch",
+        "_TorchCompileInductorWrapper.__call__",
+        compiled_graphs.without_cuda_graphs,
+        ("self", "model_", "inputs_"),
+    ),
+    Patch("torch.serialization", "_save", saving.staging_on_host),
     Patch("peft.peft_model", "PeftModel.save_pretrained", pointer_users.with_weights_on_host),
     Patch("peft.tuners.tuners_utils", "BaseTuner._unload_and_optionally_merge", data_ptr.comparing),
     # What goes by a tensor's exact type.

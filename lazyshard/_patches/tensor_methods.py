@@ -12,14 +12,15 @@ from torch import nn
 
 from lazyshard import _compat, _native
 from lazyshard._core.tensor import ShardedTensor, full_tensor, is_lazy, is_sharded
+from lazyshard._patches import saving
 from lazyshard._patches.method_patch import standing_for
 from lazyshard._patches.patch import Function
 
 
-def _stand_in(tensor: torch.Tensor) -> torch.Tensor:
+def _stand_in(tensor: torch.Tensor, is_saved: bool = False) -> torch.Tensor:
     """What `tensor` would be if it were not sharded: its type, flags and attributes."""
     with _compat.Unobserved():
-        plain = full_tensor(tensor)
+        plain = saving.staged(full_tensor(tensor)) if is_saved else full_tensor(tensor)
         if isinstance(tensor, nn.Parameter):
             kind = getattr(tensor, "_plain_parameter_type", type(tensor))
             plain = nn.Parameter(plain, requires_grad=False)
@@ -73,7 +74,7 @@ def _deepcopy(self: torch.Tensor, memo: dict[int, Any]) -> Any:
 
 REPLACEMENTS: dict[str, Function] = {
     "__deepcopy__": _deepcopy,
-    "__reduce_ex__": _on_stand_in("__reduce_ex__"),
+    "__reduce_ex__": lambda self, protocol: _stand_in(self, is_saved=True).__reduce_ex__(protocol),
     "__repr__": _repr,
     "new": _on_empty("new"),
     "new_tensor": _on_empty("new_tensor"),

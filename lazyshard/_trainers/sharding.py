@@ -12,16 +12,18 @@ from lazyshard._core.tensor import is_sharded
 from lazyshard._module import other_wrappers, registry
 
 
-def checked_options(options: Mapping[str, Any] | None) -> dict[str, Any]:
+def checked_options(
+    options: Mapping[str, Any] | None,
+    fixed: str = "device",
+    why: str = "the trainer chooses the device",
+) -> dict[str, Any]:
     """Finds a misspelt option now, not once the data has been loaded."""
     if not isinstance(options, Mapping | None):
         raise TypeError(f"lazyshard: shard_options must be a dict or None, not {options!r}.")
-    known = [
-        name for name in inspect.signature(shard).parameters if name not in ("module", "device")
-    ]
+    known = [name for name in inspect.signature(shard).parameters if name not in ("module", fixed)]
     for name in options or ():
-        if name == "device":
-            raise TypeError("lazyshard: the trainer chooses the device. Leave that option out.")
+        if name == fixed:
+            raise TypeError(f"lazyshard: {why}. Leave the option {fixed} out.")
         if name not in known:
             raise TypeError(f"lazyshard: shard has no option {name!r}. It has {', '.join(known)}.")
     return dict(options or {})

@@ -47,16 +47,20 @@ def test_forwards_from_several_threads(features):
 def test_a_thread_that_waits_for_data_does_not_hold_up_another():
     """Rank 0's first thread needs a write that rank 1 makes only after the second has read."""
     first, second = (lazyshard.shard_tensor(torch.ones(4)) for _ in range(2))
+    first.requires_grad_().sum().backward()
+    nn.utils.get_total_norm([first.grad])
+    first.grad = None
+    first.sum().backward()  # This one leaves the norm known, so clipping waits for nobody.
     if dist.get_rank() == 1:
         dist.barrier()
-    first.add_(1)
+    nn.utils.clip_grad_norm_([first], 1.0)
     if dist.get_rank() == 0:
         with ThreadPoolExecutor(1) as pool:
-            waiting = pool.submit(first.sum)
+            waiting = pool.submit(first.grad.sum)
             time.sleep(0.2)
             assert second.sum() == 4 and not waiting.done()
             dist.barrier()
-            assert waiting.result() == 8
+            assert waiting.result().round() == 2
 
 
 @on_ranks(2, ["c10d"])

@@ -68,10 +68,10 @@ def test_a_write_that_fails_on_every_rank_leaves_the_old_values():
 @on_ranks(2, ["c10d"])
 def test_what_assignments_replace_is_freed_without_a_backward():
     model = lazyshard.shard(nn.Linear(1024, 1024, bias=False))
-    first = lazyshard.stats(model).control_messages
-    for value in range(20):
-        model.weight.data = torch.full((1024, 1024), float(value))
-    fences = lazyshard.stats(model).control_messages - first
+    with torch.profiler.profile() as profile:
+        for value in range(20):
+            model.weight.data = torch.full((1024, 1024), float(value))
+    fences = sum(event.name.startswith("lazyshard::fence") for event in profile.events())
     assert fences == 2 and model.weight[0, 0] == 19  # One for each 16 MB on a rank.
 
 

@@ -75,10 +75,10 @@ def test_a_rule_that_is_found_broken_at_exit_fails_the_job():
     source = """
 model = lazyshard.shard(torch.nn.Linear(5, 5))
 if rank == 1:
-    model.weight.data.mul_(2)
+    model.double()
 """
     for status, output in start_ranks(2, source):
-        assert status == 1 and "rank 1 made aten::mul_ on 'weight'" in output
+        assert status == 1 and "rank 1 made an assignment on 'weight'" in output
 
 
 def test_a_last_evaluation_may_outlast_the_timeout():

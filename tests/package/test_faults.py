@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 import torch.distributed as dist
 from cases.common import PROBE, Net, adam, placed, train
 from features import options_for
@@ -36,16 +37,15 @@ def misbehave(fault, features):
             model.stem.bias.register_hook(lambda _: os.kill(os.getpid(), signal.SIGKILL))
         if odd and fault == "stalls":
             time.sleep(4)
-        if odd and fault in ("writes alone", "writes differently"):
-            model.head.bias.data.zero_()
-        elif fault == "writes differently":
-            model.stem.bias.data.mul_(2)
-        if fault == "clears its gradients":
+        if odd and fault == "casts alone":
+            model.head.bias.data = model.head.bias.data.double()
+            model.head.bias.sum()
+        if fault in ("clips alone", "clips differently"):
             model(placed(PROBE)).sum().backward()
-        if odd and fault == "clears its gradients":
-            model.zero_grad()
+            if odd or fault == "clips differently":
+                torch.nn.utils.clip_grad_norm_([model.head.bias], 0.1 + odd)
         with (
-            lazyshard.no_sync(model)
+            lazyshard.no_sync(model.head)
             if odd and fault == "does not sync"
             else contextlib.nullcontext()
         ):
@@ -78,10 +78,10 @@ def misbehave(fault, features):
             r"rank 2 is at backward\(\) while rank 3 is at optimizer",
         ),
         (
-            "writes alone",
+            "clips alone",
             "c10d",
             ("no_shard",),
-            "rank 3 made aten::zero_ on 'head.bias'.*same writes",
+            "rank 3 made aten::.*mul_ on the gradient of 'head.bias'.*same writes",
         ),
         ("does not sync", "c10d", (), "under no_sync on rank 3, but not on every rank"),
         ("is killed", "c10d", ("hybrid",), "rank 3 exited or was killed"),
@@ -118,9 +118,8 @@ def test_every_rank_names_the_one_at_fault(fault, transport, features, pattern):
     ("fault", "words"),
     [
         ("skips a backward", ["rank 0 is at backward() while rank 2 is at optimizer.step()"]),
-        ("writes alone", ["different writes to 'head.bias'", "same writes"]),
-        ("writes differently", [".bias'", "same writes"]),
-        ("clears its gradients", ["gradient cleared on rank 2", "zero_grad"]),
+        ("casts alone", ["different writes to 'head.bias'", "same writes"]),
+        ("clips differently", ["the gradient of 'head.bias'", "same values"]),
         ("is killed", ["rank 2 exited or was killed"]),
         ("stalls", ["timed out", "rank 2 is in the program's own code", "rank 1 is waiting"]),
     ],

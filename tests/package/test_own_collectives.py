@@ -69,8 +69,8 @@ def write_alone_then_read():
     model.stem.bias.data.zero_()
     with pytest.raises(dist.DistError) as caught:
         if dist.get_rank() == 0:
-            model.head.bias.data.zero_()
-            model(PROBE)
+            model.head.double()
+            model.head.weight.sum()
         dist.barrier()
     return str(caught.value)
 
@@ -82,7 +82,7 @@ def test_so_is_a_write_that_the_others_skip_on_their_way_to_a_barrier(transport)
             write_alone_then_read, transport=transport, survivors=range(3), seconds=20
         ):
             assert re.match(
-                "lazyshard: rank 0 made aten::zero_ on 'head.bias'.* rank 2 .*c10d::barrier",
+                "lazyshard: rank 0 made an assignment on 'head.weight'.* rank 2 .*c10d::barrier",
                 message,
             )
 

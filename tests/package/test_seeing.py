@@ -33,9 +33,11 @@ def test_summary_gives_the_figures_and_advice_to_a_rank_that_waits():
     model = build()
     for _ in range(2):
         model(IDS).sum().backward()
+        torch.nn.utils.get_total_norm([model.head.weight.grad])
     if dist.get_rank() == 1:
         time.sleep(1)
-    model.head.weight.data.mul_(1)  # Rank 0 has to wait for this version.
+    torch.nn.utils.clip_grad_norm_([model.head.weight], 1.0)
+    model.head.weight.grad.sum()  # Rank 0 has to wait for this version.
     model(IDS)
     text, stats = lazyshard.summary(model), lazyshard.stats(model)
     assert re.search(r"GPT: full_shard over 2 ranks, transport (c10d|shm)", text)

@@ -97,14 +97,13 @@ def test_no_sync_keeps_gradients_local_until_the_next_backward(features):
 
 
 @on_ranks(2)
-def test_a_step_on_unsynced_gradients_is_refused():
-    model = lazyshard.shard(Net())
+def test_a_step_averages_nothing():
+    model = lazyshard.shard(nn.Linear(1, 1, bias=False))
+    before = model.weight.item()
     with lazyshard.no_sync(model):
-        model(PROBE).sum().backward()
-    with pytest.raises(RuntimeError, match="'stem.weight' on rank 0 .* outside no_sync"):
-        sgd(model).step()
-    model.zero_grad()
-    assert len(train(Env(True, ""), model)) == 3
+        model(torch.tensor([1.0 + dist.get_rank()])).backward()
+    sgd(model, lr=1.0).step()
+    assert model.weight.item() == pytest.approx(before - 1 - dist.get_rank())
 
 
 def looped(reentrant, order):

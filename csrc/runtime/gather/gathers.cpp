@@ -96,7 +96,7 @@ at::Tensor Gathers::read_alone(Shard& shard, bool keeps) {
   const Unit* unit = shard.gather.unit;
   Transport* transport = unit != nullptr ? unit->transport : transports_.find(shard.device);
   const bool offers = transport != nullptr && transport->takes_offers(Occasion::kInStep) &&
-                      in_scope_() && !must_request();
+                      in_step_() && !must_request();
   const at::Tensor buffer = allocate_bytes(
       (offers ? shard.layout.padded_numel() : shard.layout.numel()) * shard.itemsize(),
       shard.device);

@@ -12,15 +12,15 @@ namespace lazyshard {
 // reader gives that up while it waits.
 class Gathers {
  public:
-  // `in_scope` says whether the calling thread is in a collective scope.
+  // `in_step` says whether the other ranks are likely to make the calling thread's reads too.
   Gathers(ContextLock& lock, Channel& channel, ShardClient& client,
-          const TransportFactory& transports, const Epoch& epoch, std::function<bool()> in_scope)
+          const TransportFactory& transports, const Epoch& epoch, std::function<bool()> in_step)
       : lock_(lock),
         channel_(channel),
         client_(client),
         transports_(transports),
         epoch_(epoch),
-        in_scope_(std::move(in_scope)) {}
+        in_step_(std::move(in_step)) {}
 
   // A wait that was given up, or that a signal handler has paused, leaves the offers and the cache
   // in the middle of a change. A request needs neither.
@@ -64,7 +64,7 @@ class Gathers {
   ShardClient& client_;
   const TransportFactory& transports_;
   const Epoch& epoch_;
-  const std::function<bool()> in_scope_;
+  const std::function<bool()> in_step_;
   std::vector<Unit*> arriving_;
   int64_t clock_ = 0;
 };

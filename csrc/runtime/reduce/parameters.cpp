@@ -1,6 +1,7 @@
 #include "csrc/runtime/reduce/parameters.h"
 
 #include "csrc/compat/autograd.h"
+#include "csrc/runtime/guards/no_sync.h"
 #include "csrc/runtime/runtime.h"
 #include "csrc/runtime/setup/native_models.h"
 
@@ -34,6 +35,10 @@ void StrayBackwardCheck::operator()(const at::Tensor& tensor) {
     return;
   }
   const auto replaced = storage == nullptr ? find_native_parameter(tensor) : std::nullopt;
+  const auto is_it = [&](const at::Tensor& other) { return other.is_same(tensor); };
+  if (replaced && std::ranges::any_of(NoSync::all_parameters(), is_it)) {
+    return;  // The next backward that averages will shard it again.
+  }
   TORCH_CHECK(storage == nullptr && !replaced, "lazyshard: the gradient of ",
               replaced ? "'" + replaced->name + "'" : storage->shard().name,
               " came from a backward that lazyshard did not see, so it is not averaged. Call "

@@ -26,6 +26,7 @@ void restore_held_grad(Leaf& leaf) {
   }
   if (held.defined()) {
     leaf.tensor.mutable_grad() = held.copy_(plain_copy(leaf.tensor.grad()));
+    leaf.shard->grad.restored = held.unsafeGetTensorImpl();
   }
 }
 
@@ -103,6 +104,7 @@ Shard& publish(ShardingContext& context, Leaf& leaf) {
   gradient.average.is_gradient = true;
   gradient.average.is_common = !leaf.is_uneven && leaf.is_common;
   parameter.counters->averages += leaf.is_uneven ? 0 : 1;
+  parameter.counters->is_uneven = leaf.is_uneven;
   return gradient;
 }
 

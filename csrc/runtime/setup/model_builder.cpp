@@ -75,9 +75,11 @@ class ModelBuilder {
       on_meta.push_back(static_cast<uint8_t>(named.tensor.is_meta()));
       if (const ShardedStorage* storage = ShardedStorage::of(named.tensor)) {
         const ShardMeta& meta = storage->meta();
-        if (!meta.layout.matches(members_.back().layout) || meta.device != device_ ||
-            meta.offloaded != offloads_) {
+        const bool moves = meta.device != device_ || meta.offloaded != offloads_;
+        if (!meta.layout.matches(members_.back().layout) || (moves && storage->is_private())) {
           unshard_in_place(named.tensor);
+        } else if (moves) {
+          move_shards(named.tensor);
         }
       }
     }
@@ -88,6 +90,17 @@ class ModelBuilder {
     for (size_t index = 0; index < members_.size(); ++index) {
       members_[index].has_values = on_meta[index] == 0;
     }
+  }
+
+  // Each rank moves its own part, since the whole model may not fit there.
+  void move_shards(const at::Tensor& tensor) {
+    const Shard& from = ShardedStorage::of(tensor)->shard();
+    at::Tensor data = allocate_elements(from.data().numel(), from.dtype, device_, offloads_);
+    auto shard = std::make_shared<Shard>(from.name, from.layout, data.copy_(from.data()), device_,
+                                         model_.counters);
+    shard->init.uninitialized = from.init.uninitialized.load();
+    shard->init.starting = from.init.starting.load();
+    rebind(tensor, context_.create(std::move(shard), tensor.sizes(), tensor.strides(), "shard()"));
   }
 
   Homes::Request request_for_homes() const {

@@ -1,0 +1,4 @@
+from lazyshard._launcher.command import main
+
+if __name__ == "__main__":
+    main()

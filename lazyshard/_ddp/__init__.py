@@ -1,0 +1,1 @@
+"""`DistributedDataParallel`. tests/ddp pins the private methods that it replaces."""

@@ -1,0 +1,1 @@
+"""`python -m lazyshard`: runs a DDP program with its model sharded."""
