@@ -245,6 +245,14 @@ bool try_on_shards(const Call& call, const Operands& operands) {
   if (call.rule.zeroes && try_zero_gradients(call)) {
     return true;
   }
+  if (operands.writes_private) {
+    call.for_each_tensor([&](const TensorArgument& spec, const at::Tensor& tensor) {
+      if (ShardedStorage* storage = ShardedStorage::of(tensor);
+          storage != nullptr && spec.written) {
+        storage->context().share_zeros(storage);
+      }
+    });
+  }
   const Anchors anchors = operands.writes_whole_tensor ? Anchors() : find_anchors(call, anchor_of);
   if (anchors.items.size() < item_count(call)) {
     return try_in_parts(call, anchors.items);

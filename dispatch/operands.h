@@ -15,6 +15,7 @@ struct Operands {
         may_be_uninitialized = may_be_uninitialized || needs_init_check(*storage);
         in_scope = in_scope || storage->context().in_scope();
         writes = writes || call.writes(argument);
+        writes_private = writes_private || (argument.written && storage->is_private());
         writes_whole_tensor =
             writes_whole_tensor || (call.writes(argument) && !argument.elementwise);
       }
@@ -27,6 +28,7 @@ struct Operands {
   bool may_be_uninitialized = false;
   bool in_scope = false;
   bool writes = false;
+  bool writes_private = false;
   bool writes_whole_tensor = false;  // A written operand that is not elementwise.
 };
 

@@ -19,6 +19,7 @@ class InitCheck {
         return;
       }
       if (call.rule.overwrites && call.writes(argument)) {
+        confirm_start(*ShardedStorage::of(tensor));
         overwritten_.push_back(tensor);
       } else {
         check_initialized(tensor);

@@ -36,8 +36,7 @@ void keep_write(const Rule& rule, ShardedStorage* storage, const at::Tensor& who
   ShardingContext& context = storage->context();
   const bool communicates = rule.kind == Kind::kCommunication;
   const bool offers =
-      !is_declined && (!storage->is_private() || (communicates && !context.in_lockstep()) ||
-                       (is_starting(*storage) && rule.overwrites));
+      !is_declined && (!storage->is_private() || (communicates && !context.in_lockstep()));
   if (offers && try_share_write(rule, storage, whole)) {
     return;
   }

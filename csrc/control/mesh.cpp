@@ -131,7 +131,7 @@ void Mesh::reach_barrier(std::string_view topic, int64_t epoch) {
   watchdog_.set_position(topic, epoch);
   order_.reach_fence(topic);
   offers_.reach_barrier();
-  write_offers_.reach_barrier(topic == kBackward);
+  write_offers_.reach_barrier(topic);
 }
 
 void Mesh::pass_barrier() {

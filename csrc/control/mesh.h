@@ -13,8 +13,6 @@
 
 namespace lazyshard {
 
-constexpr std::string_view kBackward = "backward()";  // The topic of its first fence.
-
 struct Groups;
 struct MeshDimension;
 

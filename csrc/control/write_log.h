@@ -18,9 +18,8 @@ class WriteLog {
 
   // What to tell a user whose ranks have made different writes, and used different operands.
   static constexpr std::string_view kAdviceOnWrites =
-      "Every rank must make the same writes inside lazyshard.collective(), when it clips or "
-      "unscales "
-      "averaged gradients, and when it changes a sharded tensor's shape, dtype or device.";
+      "Every rank must make the same writes inside lazyshard.collective(), and when it clips or "
+      "unscales averaged gradients.";
   static constexpr std::string_view kAdviceOnValues =
       "There the ranks do not compare their operands first, so all must write the same values. "
       "Broadcast or all-reduce what differs, or make the write by hand, outside "

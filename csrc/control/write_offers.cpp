@@ -1,5 +1,6 @@
 #include "csrc/control/write_offers.h"
 
+#include <thread>
 #include "csrc/process/gil.h"
 
 namespace lazyshard {
@@ -15,7 +16,7 @@ WriteOffers::WriteOffers(Channel& row, Channel& column)
   }
 }
 
-void WriteOffers::decide(uint64_t subject, std::chrono::milliseconds patience,
+bool WriteOffers::decide(uint64_t subject, std::chrono::milliseconds patience,
                          std::unique_lock<std::mutex>& lock) {
   subject_ = subject;
   state_ = State::kOpen;
@@ -38,26 +39,34 @@ void WriteOffers::decide(uint64_t subject, std::chrono::milliseconds patience,
     row_.await(decided, "for the other ranks");
   }
   lock.lock();
-}
-
-bool WriteOffers::agree(uint64_t subject, std::chrono::milliseconds patience) {
-  row_.watchdog().check();
-  std::unique_lock lock(mutex_);
-  if (!others_are_silent_) {
-    decide(subject | 1U, patience, lock);
-  }
-  const bool is_committed = std::exchange(state_, State::kIdle) == State::kCommitted;
-  declines_ += is_committed ? 0 : 1;
-  update();
-  return is_committed;
-}
-
-bool WriteOffers::joins_backward() {
-  row_.watchdog().check();
-  std::unique_lock lock(mutex_);
-  decide(kIdleBackward, row_.timeout(), lock);
   return std::exchange(state_, State::kIdle) == State::kCommitted ||
          objection_ == OfferTree::Objection::kWaitsForAnother;
+}
+
+bool WriteOffers::agree(uint64_t subject, std::optional<std::chrono::milliseconds> patience) {
+  row_.watchdog().check();
+  std::unique_lock lock(mutex_);
+  const bool is_taken =
+      !(others_are_silent_ && patience) && decide(subject, patience.value_or(row_.timeout()), lock);
+  declines_ += is_taken ? 0 : 1;
+  update();
+  return is_taken;
+}
+
+// A rank that has sent or received may be waiting for this one, or may soon go on. It objects as
+// silent, and gets a few seconds.
+bool WriteOffers::joins_backward() {
+  const Clock::time_point end = Clock::now() + std::chrono::seconds(5);
+  while (true) {
+    row_.watchdog().check();
+    std::unique_lock lock(mutex_);
+    const bool joins = decide(kIdleBackward, row_.timeout(), lock);
+    if (joins || objection_ != OfferTree::Objection::kSilent || Clock::now() > end) {
+      return joins;
+    }
+    lock.unlock();
+    std::this_thread::sleep_for(kTick);
+  }
 }
 
 void WriteOffers::update() {
@@ -111,18 +120,28 @@ void WriteOffers::judge_stalls() {
     if (stall.barriers != barriers_ || (is_open && subject == subject_)) {
       continue;
     }
+    if (subject == kIdleBackward &&
+        std::pair(collectives_, lone_backwards_) > std::pair(stall.position, stall.progress)) {
+      return tree_.object(subject, Objection::kAhead);
+    }
+    if (barrier_) {
+      return tree_.object(subject,
+                          barrier_ == subject ? Objection::kWaitsForAnother : Objection::kAhead);
+    }
     if (subject == kIdleBackward) {
-      const bool is_ahead =
-          std::pair(collectives_, lone_backwards_) > std::pair(stall.position, stall.progress);
-      if (is_ahead || at_barrier_) {
-        return tree_.object(
-            subject, at_backward_ && !is_ahead ? Objection::kWaitsForAnother : Objection::kAhead);
+      if (has_exchanged_) {
+        return tree_.object(subject, Objection::kSilent);
       }
-    } else if (at_barrier_ || mine > theirs ||
-               (is_open && (mine == theirs || subject_ == kIdleBackward))) {
+    } else if (mine > theirs || (is_open && (mine == theirs || subject_ == kIdleBackward))) {
       return tree_.object(subject, Objection::kAhead);
     }
   }
+}
+
+void WriteOffers::note_point_to_point() {
+  const std::lock_guard lock(mutex_);
+  has_exchanged_ = true;
+  update();
 }
 
 void WriteOffers::count_lone_backward() {
@@ -141,14 +160,13 @@ void WriteOffers::count_collective() {
   const std::lock_guard lock(mutex_);
   ++collectives_;
   commits_ = declines_ = lone_backwards_ = 0;
-  others_are_silent_ = false;
+  others_are_silent_ = has_exchanged_ = false;
   update();
 }
 
-void WriteOffers::reach_barrier(bool opens_backward) {
+void WriteOffers::reach_barrier(std::string_view topic) {
   const std::lock_guard lock(mutex_);
-  at_barrier_ = true;
-  at_backward_ = opens_backward;
+  barrier_ = hash_text(topic);
   update();
 }
 
@@ -156,7 +174,8 @@ void WriteOffers::pass_barrier() {
   const std::lock_guard lock(mutex_);
   ++barriers_;
   collectives_ = commits_ = declines_ = lone_backwards_ = 0;
-  at_barrier_ = at_backward_ = others_are_silent_ = false;
+  others_are_silent_ = has_exchanged_ = false;
+  barrier_.reset();
   update();
 }
 

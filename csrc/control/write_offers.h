@@ -3,8 +3,11 @@
 #include <condition_variable>
 
 #include "csrc/control/offer_tree.h"
+#include "csrc/util/hash.h"
 
 namespace lazyshard {
+
+constexpr std::string_view kBackward = "backward()";  // The topic of its first fence.
 
 // Finds out whether every rank of a mesh is about to make the same write. See Note [Private
 // tensors]. Safe to use from any thread, with one write at a time.
@@ -17,7 +20,8 @@ class WriteOffers {
   WriteOffers(Channel& row, Channel& column);
 
   // After `patience` has ended once, it waits no more until the others show signs of life.
-  bool agree(uint64_t subject, std::chrono::milliseconds patience);
+  // An offer of a barrier's topic, by its hash, is also taken if the others are at that barrier.
+  bool agree(uint64_t subject, std::optional<std::chrono::milliseconds> patience);
   // For a backward whose loss reaches no model. Whether the others are making a collective one, or
   // one like this; not if they have made theirs alone, or have gone elsewhere.
   bool joins_backward();
@@ -26,19 +30,21 @@ class WriteOffers {
   void pass_over();
   // or a backward of a model that is not sharded,
   void count_lone_backward();
-  // or has started one of the program's own collectives, among all the ranks.
+  // or has started one of the program's own collectives, among all the ranks,
   void count_collective();
-  void reach_barrier(bool opens_backward);
+  // or a send or a receive, in which it may be waiting for any of them.
+  void note_point_to_point();
+  void reach_barrier(std::string_view topic);
   void pass_barrier();
 
  private:
   using Clock = std::chrono::steady_clock;
   enum class State : uint8_t { kIdle, kOpen, kWithdrawing, kCommitted, kDeclined };
 
-  static constexpr uint64_t kIdleBackward = 0;
+  static constexpr uint64_t kIdleBackward = hash_text(kBackward);
 
   // These need the lock.
-  void decide(uint64_t subject, std::chrono::milliseconds patience,
+  bool decide(uint64_t subject, std::chrono::milliseconds patience,
               std::unique_lock<std::mutex>& lock);
   void update();
   void apply(const OfferTree::Event& event);
@@ -61,8 +67,8 @@ class WriteOffers {
   int64_t commits_ = 0;
   int64_t declines_ = 0;
   int64_t lone_backwards_ = 0;  // Since the last collective.
-  bool at_barrier_ = false;
-  bool at_backward_ = false;
+  bool has_exchanged_ = false;  // Likewise.
+  std::optional<uint64_t> barrier_;
   bool others_are_silent_ = false;
 };
 

@@ -207,11 +207,22 @@ void ShardingContext::write_privately(ShardedStorage& target, at::Tensor value, 
   runtime.edits.look(&shard);
   runtime.casts.make_plain(shard);
   shard.init.note_write();
+  shard.init.starting = false;
   if (!was_offered && value.defined()) {
     runtime.mesh.write_offers().pass_over();
   }
   runtime.privates.set(target.shared_shard(), std::move(value));
   runtime.pins.after_write(target, /*in_scope=*/false);
+}
+
+void ShardingContext::share_zeros(ShardedStorage* target) {
+  constexpr std::string_view kOp = "zero_grad";
+  OperandHashes none;
+  if (!in_lockstep() && runtime_->privates.is_zeroed(target->shard()) &&
+      agrees_on({&target, 1}, kOp, none)) {
+    write({&target, 1}, kOp, none, [&] { target->local_data().zero_(); });
+    end_privacy(*target);
+  }
 }
 
 void ShardingContext::end_privacy(ShardedStorage& target) {
@@ -284,7 +295,9 @@ void ShardingContext::write(Storages targets, std::string_view op, const Operand
     runtime.store.begin_write(shards, op, /*in_place=*/scoped || fenced || size() == 1, operands);
     body();
     for (const ShardedStorage* target : targets) {
-      match_replicas(runtime, target->shard(), op);
+      if (operands.replaces() || in_lockstep()) {
+        match_replicas(runtime, target->shard(), op);
+      }
     }
   } catch (...) {
     error = std::current_exception();

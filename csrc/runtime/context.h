@@ -65,6 +65,8 @@ class ShardingContext final : public std::enable_shared_from_this<ShardingContex
   void write(Storages targets, std::string_view op, const OperandHashes& operands,
              c10::function_ref<void()> body);
 
+  // Before a write to a private gradient. If all ranks have just zeroed it, the shards get that.
+  void share_zeros(ShardedStorage* target);
   // After a write that has replaced all its values.
   void end_privacy(ShardedStorage& target);
   // After `create` in a scope. Out of lockstep, only a fence can free what is made there.

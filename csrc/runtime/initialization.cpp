@@ -7,6 +7,7 @@
 #include "csrc/runtime/runtime.h"
 #include "csrc/tensor/geometry.h"
 #include "csrc/transport/scatter.h"
+#include "csrc/util/hash.h"
 
 namespace lazyshard {
 namespace {
@@ -23,7 +24,7 @@ at::Tensor marks_of(const Shard& shard, const at::Tensor& tensor) {
 
 bool needs_init_check(const ShardedStorage& storage) {
   const InitState& init = storage.shard().init;
-  return init.uninitialized || init.follows_origin;
+  return init.uninitialized || init.follows_origin || init.starting;
 }
 
 void check_initialized(const at::Tensor& tensor) {
@@ -69,6 +70,17 @@ void mark_initialized(const at::Tensor& tensor) {
 
 bool is_starting(const ShardedStorage& storage) { return storage.shard().init.starting; }
 
+void confirm_start(const ShardedStorage& storage) {
+  Runtime& runtime = Runtime::of(storage);
+  InitState& init = storage.shard().init;
+  if (init.starting && !runtime.fences.in_lockstep()) {
+    const auto held = runtime.lock_to_write();
+    init.starting = !init.has_run &&
+                    runtime.agree_on_write(mix(hash_text("a first fill"), storage.shard().id()),
+                                           /*is_patient=*/true);
+  }
+}
+
 bool is_overruled(const ShardedStorage& storage) {
   return is_starting(storage) && storage.shard().init.overruled;
 }
@@ -101,7 +113,6 @@ at::Tensor own_part(const ShardedStorage& target, const at::Tensor& flat, const 
       const Scattered whole{flat, layout};
       return scatter_from_first(runtime.mesh, {&whole, 1}).front().to(flat.device());
     }
-    init.end_start();  // Now the values are each rank's own.
   }
   operands.add(item, flat);
   return part_of(flat, layout, rank);

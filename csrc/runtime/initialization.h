@@ -20,6 +20,9 @@ void mark_initialized(const at::Tensor& tensor);
 // A model from the meta device is "starting" until its first backward or step. Until it first runs,
 // the ranks may initialize it under any seeds, or on one rank with placeholders on the others.
 bool is_starting(const ShardedStorage& storage);
+// Before a write that replaces its values. Its start is over unless every rank is about to make
+// one, and none has run the model.
+void confirm_start(const ShardedStorage& storage);
 // True if, meanwhile, this rank's own values were dropped for the first rank's.
 bool is_overruled(const ShardedStorage& storage);
 // A forward over these parameters is about to run.

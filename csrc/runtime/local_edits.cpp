@@ -34,7 +34,8 @@ void LocalEdits::look_closely(const Shard* shard) {
     const std::pair now(fingerprint(alias.data), alias.writes.current_version());
     if (now != std::pair(alias.hash, alias.writes_seen)) {
       std::tie(alias.hash, alias.writes_seen) = now;
-      if (span_of(alias.data).data == span_of(alias.shard->data()).data) {
+      if (span_of(alias.data).data == span_of(alias.shard->data()).data &&
+          !alias.shard->is_private) {
         edited = true;
       } else {
         lost = alias.shard->name;

@@ -64,6 +64,11 @@ bool PrivateValues::is_borrowed(const Shard& shard) const {
   return entry && entry->is_borrowed;
 }
 
+bool PrivateValues::is_zeroed(const Shard& shard) const {
+  const auto entry = shard.is_private ? find(shard) : std::nullopt;
+  return entry && !entry->value.defined();
+}
+
 at::Tensor PrivateValues::read(const Shard& shard) const {
   const auto entry = find(shard);
   at::Tensor copy = allocate_elements(shard.layout.numel(), shard.dtype, shard.device, false);

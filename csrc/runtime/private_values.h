@@ -20,7 +20,7 @@
 //
 //   in lockstep   In lazyshard.collective(), a load, or the step of one of torch's optimizers.
 //   scaling       Clipping and unscaling of gradients that every rank has just been given.
-//   first fills   Of a tensor that came from the meta device.
+//   first fills   Of a tensor that came from the meta device. Only that it is made is offered.
 //   zero_grad     The gradient becomes private, and takes no memory until a fence shares it.
 //
 // A difference in the first three is an error. See Note [Fingerprints].
@@ -39,6 +39,7 @@ class PrivateValues {
   // The program's own buffer becomes the value, and stays so. Writes do change that.
   void borrow(const ShardPtr& shard, at::Tensor buffer);
   bool is_borrowed(const Shard& shard) const;
+  bool is_zeroed(const Shard& shard) const;
   // A new copy.
   at::Tensor read(const Shard& shard) const;
   // The shards hold the value from now on.

@@ -32,15 +32,14 @@ std::unique_lock<ContextLock> Runtime::lock_to_read() {
 // come to lie at the recorded addresses, and write behind the other ranks' backs.
 void Runtime::refuse_capture(c10::Device device, std::string_view doing,
                              std::string_view what) const {
-  TORCH_CHECK(
-      !is_capturing(device), "lazyshard: rank ", channel.global_rank(), " is capturing a graph on ",
-      device, " while it ", doing, " ", what,
-      ", which a replay could not repeat. Do that outside the capture, or capture a plain "
-      "copy from lazyshard.full_tensor.");
+  TORCH_CHECK(!is_capturing(device), "lazyshard: rank ", channel.global_rank(),
+              " is capturing a graph on ", device, " while it ", doing, " ", what,
+              ", which a replay could not repeat. Do that outside the capture, or capture a plain "
+              "copy from lazyshard.full_tensor.");
 }
 
 // The more memory a wrong guess would cost, the longer a rank waits for one that says nothing.
-bool Runtime::agree_on_write(uint64_t subject) {
+bool Runtime::agree_on_write(uint64_t subject, bool is_patient) {
   constexpr int64_t kBytesPerMillisecond = 16 << 10;
   int64_t bytes = 0;
   for (const auto& model : models) {
@@ -52,7 +51,8 @@ bool Runtime::agree_on_write(uint64_t subject) {
       std::min<int64_t>(500 + bytes / kBytesPerMillisecond, 60'000));
   mesh.offers().set_at_write(true);
   const auto done = c10::make_scope_exit([&] { mesh.offers().set_at_write(false); });
-  return mesh.size() == 1 || mesh.write_offers().agree(subject, patience);
+  return mesh.size() == 1 ||
+         mesh.write_offers().agree(subject, is_patient ? std::nullopt : std::optional(patience));
 }
 
 bool Runtime::joins_backward() {

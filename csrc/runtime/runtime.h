@@ -62,7 +62,8 @@ struct Runtime {
   void refuse_capture(c10::Device device, std::string_view doing, std::string_view what) const;
 
   // Whether every rank offers `subject` too. The caller holds the lock. See WriteOffers.
-  bool agree_on_write(uint64_t subject);
+  // One that `is_patient` waits as long as a fence would.
+  bool agree_on_write(uint64_t subject, bool is_patient = false);
   bool joins_backward();
   // ShardStore::end_write, after which the peers that were ahead get their answers.
   void end_write(StoredShards shards);

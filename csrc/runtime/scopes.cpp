@@ -134,6 +134,8 @@ ProgramsCall::ProgramsCall(c10d::ProcessGroup& group, std::string_view op, Kind 
         is_collective && group.getSize() >= runtime.mesh.size() && runtime.mesh.is_within(ranks());
     if (is_of_all && runtime.mesh.order().is_fence_thread()) {
       runtime.mesh.write_offers().count_collective();
+    } else if (!is_collective) {
+      runtime.mesh.write_offers().note_point_to_point();
     }
     if (on_device) {
       suspended_.push_back(context);

@@ -51,7 +51,16 @@ bool agrees_on_value(ShardedStorage* storage, std::string_view op, const at::Ten
     operands.replace();
   }
   operands.add(0, dense);
+  operands.add(0, hash_text(c10::str(dense.strides())));
   return storage->context().agrees_on({&storage, 1}, op, operands);
+}
+
+// The same for its shape, dtype and kind of device. The values are compared later.
+bool agrees_on_form(ShardedStorage* storage, const at::Tensor& dense) {
+  OperandHashes operands;
+  operands.replace();
+  operands.add(0, hash_text(c10::str(dense.sizes(), dense.scalar_type(), dense.device().type())));
+  return storage->context().agrees_on({&storage, 1}, "a change of form", operands);
 }
 
 // A new shard needs every rank, so it is the old aliases that leave, with the old value.
@@ -59,7 +68,7 @@ void assign_privately(const at::Tensor& tensor, const at::Tensor& dense) {
   ShardedStorage* storage = ShardedStorage::of(tensor);
   ShardingContext& context = storage->context();
   const auto held = context.runtime().lock_to_write();
-  at::Tensor value = flatten_like(dense, dense).clone();
+  at::Tensor value = flatten_like(dense, tensor).clone();
   context.runtime().casts.make_plain(storage->shard());
   if (tensor.storage().use_count() > 1) {
     rebind(tensor, make_lazy_tensor(storage->leave_behind(context.copy_of(*storage)),
@@ -287,7 +296,7 @@ at::Tensor from_local(const at::Tensor& local, const at::Tensor& like, std::stri
                                   item);
 }
 
-void assign_data(const at::Tensor& tensor, const at::Tensor& value) {
+bool assign_data(const at::Tensor& tensor, const at::Tensor& value) {
   const ShardedStorage& storage = sharded_storage(tensor, "assigning to .data");
   const std::string& name = storage.shard().name;
   TORCH_CHECK(!tensor.requires_grad() || value.is_floating_point() || value.is_complex(),
@@ -296,7 +305,7 @@ void assign_data(const at::Tensor& tensor, const at::Tensor& value) {
   const ShardedStorage* theirs = ShardedStorage::of(value);
   if (is_whole_view(value) && &theirs->context() == &storage.context()) {
     rebind(tensor, value);
-    return;
+    return true;
   }
   TORCH_CHECK(
       is_ordinary(value) && !value.is_meta(), "lazyshard: ", name,
@@ -304,16 +313,20 @@ void assign_data(const at::Tensor& tensor, const at::Tensor& value) {
   make_cast_plain(value);
   const NoDispatchGuard hidden;
   const at::Tensor dense = as_dense(theirs != nullptr ? plain_copy(value) : value);
+  confirm_start(storage);
   const bool keeps_form = is_whole_view(tensor) && dense.sizes() == tensor.sizes() &&
-                          same_geometry(dense, tensor) && dense.dtype() == tensor.dtype() &&
-                          dense.device() == tensor.device();
+                          dense.dtype() == tensor.dtype() && dense.device() == tensor.device();
   if (keeps_form &&
       !agrees_on_value(ShardedStorage::of(tensor), "an assignment", dense, /*replaces=*/true)) {
     assign_privately(tensor, dense);
     if (dense.is_same(value)) {
       note_origin(*ShardedStorage::of(tensor), value);
     }
-    return;
+    return true;
+  }
+  if (!keeps_form && !agrees_on_form(ShardedStorage::of(tensor), dense)) {
+    rebind(tensor, dense);
+    return false;
   }
   const ChunkLayout::Split* split = storage.shard().layout.split();
   const int ranks = storage.context().size();
@@ -332,6 +345,7 @@ void assign_data(const at::Tensor& tensor, const at::Tensor& value) {
   }
   rebind(tensor, sharded);
   context->runtime().fences.retire(replaced);
+  return true;
 }
 
 void unshard_gradient(const at::Tensor& tensor) {

@@ -47,8 +47,8 @@ at::Tensor from_local(const at::Tensor& local, const at::Tensor& like, std::stri
                       const OperandHashes& operands, size_t item);
 
 // `tensor.data = value` for a sharded tensor, which stays sharded. Its old aliases keep the old
-// value.
-void assign_data(const at::Tensor& tensor, const at::Tensor& value);
+// value. False if this rank alone gave it another shape, dtype or device: then it is plain here.
+bool assign_data(const at::Tensor& tensor, const at::Tensor& value);
 
 // Makes `tensor` and its gradient plain, in place; or the gradient alone.
 void unshard_in_place(const at::Tensor& tensor);

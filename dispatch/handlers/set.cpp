@@ -1,5 +1,6 @@
 #include <ATen/ops/empty.h>
 #include "csrc/device/no_dispatch_guard.h"
+#include "csrc/runtime/tensors.h"
 #include "dispatch/handlers/handlers.h"
 
 namespace lazyshard {
@@ -13,6 +14,14 @@ void run_set(const Call& call, const Operands& /*operands*/) {
                 "set_ needs a source of type ", self.toString(), ", not ",
                 source.toTensor().toString());
     rebind(self, source.toTensor());
+    call.finish({self});
+    return;
+  }
+  // A parameter stays sharded, as when its .data is assigned.
+  if (is_whole_view(self) && ShardedStorage::of(self)->is_in_unit() && source.isTensor() &&
+      call.arguments().size() == 2 && self.options().type_equal(source.toTensor().options()) &&
+      self.sizes() == source.toTensor().sizes()) {
+    assign_data(self, source.toTensor());
     call.finish({self});
     return;
   }

@@ -6,12 +6,22 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from lazyshard import _compat, _native
 from lazyshard._compat import PARAMETER_MARK
 
 _KEY_BITS: int = _native.key_bits()
 _tensor_data: Any = torch.Tensor.data
+
+
+# What a parameter was before this rank alone moved or cast it. It may yet come back.
+_left = WeakIdKeyDictionary()
+
+
+def _fits(old: torch.Tensor | None, new: torch.Tensor) -> bool:
+    form = lambda t: (t.shape, t.dtype, t.device, t.layout)
+    return old is not None and not new.is_nested and form(old) == form(new)
 
 
 class ShardedTensor(torch.Tensor):
@@ -36,10 +46,21 @@ class ShardedTensor(torch.Tensor):
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
-        if is_sharded(self) and isinstance(value, torch.Tensor):
-            _native.assign_data(self, value)
-        else:
+        if (
+            isinstance(value, torch.Tensor)
+            and _fits(_left.get(self), value)
+            and not is_sharded(self)
+        ):
+            _native.rebind(self, _left.pop(self))
+        if not (is_sharded(self) and isinstance(value, torch.Tensor)):
             _tensor_data.__set__(self, value)
+            return
+        with _compat.Unobserved():
+            before = None if _fits(self, value) else _tensor_data.__get__(self)
+        if _native.assign_data(self, value):
+            _left.pop(self, None)
+        else:
+            _left[self] = before
 
     def detach(self) -> torch.Tensor:
         detached = super().detach()
@@ -63,6 +84,7 @@ def _sharded_type(parameter_type: type[nn.Parameter]) -> type[ShardedTensor]:
 
 
 def mark_sharded(parameter: nn.Parameter) -> None:
+    _left.pop(parameter, None)
     if not isinstance(parameter, ShardedTensor):
         parameter.__class__ = _sharded_type(type(parameter))  # type: ignore[assignment]
         setattr(parameter, PARAMETER_MARK, True)

@@ -13,7 +13,7 @@ from lazyshard import _compat, _native
 from lazyshard._api.model import shard, unshard
 from lazyshard._core import groups
 from lazyshard._core.tensor import is_sharded, mark_plain
-from lazyshard._module import forward, registry
+from lazyshard._module import forward, gates, registry
 
 _SHARE = 3  # A model is parked if it takes more than a third of the free memory.
 
@@ -44,13 +44,17 @@ def is_too_large(module: nn.Module, device: torch.device, dtype: torch.dtype | N
 def park(module: nn.Module, device: torch.device) -> None:
     shard(module, group=groups.ALONE, device=device, cpu_offload=True, transport="c10d")
     forward.restore(module)
+    gates.gate_of(module)  # It stays closed, so its backwards concern no other rank.
     _parked.add(module)
 
 
-def take_to_host(module: nn.Module) -> torch.device | None:
-    """Makes its parked parameters plain host tensors, without a copy. Returns their device."""
-    device = None
-    own = set(map(id, module.parameters()))
+def is_parked(module: nn.Module) -> bool:
+    return module in _parked
+
+
+def take_to_host(module: nn.Module) -> None:
+    """Makes its parked parameters plain host tensors, without a copy."""
+    own = set(map(id, module.parameters())) if _parked else set()
     for parked in list(_parked):
         for parameter in parked.parameters():
             if (
@@ -58,7 +62,6 @@ def take_to_host(module: nn.Module) -> torch.device | None:
                 and is_sharded(parameter)
                 and _native.count_ranks(parameter) == 1
             ):
-                device = parameter.device
                 with _compat.Unobserved():
                     elements = _native.local_elements(parameter)
                     _native.rebind(
@@ -68,9 +71,9 @@ def take_to_host(module: nn.Module) -> torch.device | None:
         if own.issuperset(map(id, parked.parameters())):
             _parked.discard(parked)
             registry.forget(parked)
+            gates.remove(parked)
         elif (sharding := registry.sharding_of(parked)) is not None:
             sharding.ignored_tensors += [p for p in parked.parameters() if id(p) in own]
-    return device
 
 
 @_compat.uncompiled
@@ -81,4 +84,4 @@ def finish_moves(*_: object) -> None:
         is_whole = sharded and len(sharded) == len(list(module.parameters()))
         if is_whole and 2 * sum(p.nbytes for p in sharded) < _free_bytes(sharded[0].device):
             _parked.discard(module)
-            unshard(module)
+            gates.remove(unshard(module))

@@ -8,10 +8,12 @@ import torch
 from torch import nn
 
 from lazyshard import _native
-from lazyshard._api.model import shard
+from lazyshard._api.model import shard, unshard
+from lazyshard._core import groups
 from lazyshard._core.tensor import is_sharded
 from lazyshard._ddp import parking
 from lazyshard._module import gates, registry
+from lazyshard._module.sharding import Sharding
 
 Options = dict[str, Any]
 
@@ -20,10 +22,33 @@ default_options: Callable[[Any], Options] = lambda group: {"group": group}
 listeners: list[Callable[[nn.Module], None]] = []
 
 
-def is_covered(module: nn.Module) -> bool:
-    """Whether all its parameters belong to models that have been sharded."""
-    known = {id(p) for root, _ in registry.live() for p in root.parameters()}
+def _owners(module: nn.Module) -> list[tuple[nn.Module, Sharding]]:
+    """The sharded models that have some of its parameters."""
+    own = set(map(id, module.parameters()))
+    return [
+        (root, sharding)
+        for root, sharding in registry.live()
+        if not parking.is_parked(root) and not own.isdisjoint(map(id, root.parameters()))
+    ]
+
+
+def _is_covered(module: nn.Module) -> bool:
+    known = {id(p) for root, _ in _owners(module) for p in root.parameters()}
     return all(id(p) in known for p in module.parameters())
+
+
+def _ranks_in(grid: groups.Grid) -> set[int]:
+    return {rank for row in grid.rows for rank in row}
+
+
+def _device_of(module: nn.Module) -> torch.device | None:
+    """The accelerator that has all its parameters, if there is one."""
+    devices = {p.device for p in module.parameters()}
+    return (
+        devices.pop()
+        if len(devices) == 1 and next(iter(devices)).type not in ("cpu", "meta")
+        else None
+    )
 
 
 def hand_over(module: nn.Module, moves_inputs: bool) -> None:
@@ -35,38 +60,66 @@ def hand_over(module: nn.Module, moves_inputs: bool) -> None:
         listener(module)
 
 
-def shard_for_ddp(module: nn.Module, group: Any, options: Options, ignored: list[Any]) -> None:
-    """Collective. A module that is sharded already stays as it is, unless there are `options`."""
-    parked_on = parking.take_to_host(module)
-    if parked_on is None and not options and not ignored and is_covered(module):
-        registry.adopt_new_parameters()
-        hand_over(module, moves_inputs=True)
-        return
-    chosen = default_options(group) | {"device": parked_on} | options
-    given = chosen.get("ignore", ())
-    chosen["ignore"] = [
-        *ignored,
-        *([given] if isinstance(given, nn.Module | torch.Tensor) else given),
-    ]
+def _shard_anew(
+    module: nn.Module, options: Options, device: torch.device | None, names: frozenset[str]
+) -> None:
+    tensors = dict(module.named_parameters()) | dict(module.named_buffers())
+    ignored = [tensor for name, tensor in tensors.items() if name in names]
+    if device is not None and options.get("device") is None:
+        options = options | {"device": device}  # On every rank, whether it has parked or not.
+        for tensor in ignored:
+            if isinstance(tensor, nn.Parameter) and tensor.device != device:
+                _native.rebind(tensor, tensor.detach().to(device))
+        ignored += [buffer for buffer in module.buffers() if buffer.device != device]
+    given = options.get("ignore", ())
+    ignored += [given] if isinstance(given, nn.Module | torch.Tensor) else given
     gate = gates.gate_of(module)
-    shard(module, **chosen)
+    shard(module, **options | {"ignore": ignored})
     gates.restore(gate)
-    for parameter in module.parameters() if parked_on else ():
-        if parameter.device != parked_on:
-            _native.rebind(parameter, parameter.detach().to(parked_on))
-    hand_over(module, moves_inputs=options.get("device") is not None)
 
 
-def take_first_values(module: nn.Module) -> None:
-    """Collective. For a model that was sharded earlier, and that the ranks have since written."""
-    _native.take_first_values([p for p in module.parameters() if is_sharded(p)])
+def shard_for_ddp(
+    module: nn.Module, group: Any, options: Options, keeps_parameters: bool, keeps_buffers: bool
+) -> None:
+    """Collective. What is not kept takes the first rank's values.
+
+    A module that is sharded over those ranks already stays as it is, unless there are `options`.
+    """
+    device = _device_of(module)
+    parking.take_to_host(module)
+    chosen = default_options(group) | options
+    ranks = _ranks_in(groups.resolve(chosen["group"], device or torch.device("cpu")))
+    if any(_ranks_in(sharding.grid) != ranks for _, sharding in _owners(module)):
+        unshard(module)
+    names = frozenset(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+    named = dict(module.named_parameters()) if keeps_parameters else {}
+    own = {name: p.data for name, p in named.items() if not (p.is_meta or is_sharded(p))}
+    named = dict(module.named_buffers()) if keeps_buffers else {}
+    own |= {name: b.clone() for name, b in named.items() if not (b.is_meta or is_sharded(b))}
+    sharded = [p for p in module.parameters() if is_sharded(p)]
+
+    stays = not options and not names and _is_covered(module)
+    if stays:
+        set_reduce_dtype(module, None)
+        registry.adopt_new_parameters()
+    else:
+        _shard_anew(module, chosen, device, names)
+    if sharded and not keeps_parameters:
+        _native.take_first_values(sharded)
+    if not stays:
+        tensors = dict(module.named_parameters()) | dict(module.named_buffers())
+        for name in [name for name in own if name not in names]:
+            tensors[name].data.copy_(own.pop(name))
+    if names and (sharding := registry.sharding_of(module)):
+        gates.gate_of(module).ignored_names = sharding.ignored_names = names
+    hand_over(module, moves_inputs=stays or options.get("device") is not None)
 
 
-def set_reduce_dtype(module: nn.Module, dtype: torch.dtype) -> None:
-    """Collective."""
-    own = set(map(id, module.parameters()))
-    for root, sharding in registry.live():
-        if not own.isdisjoint(map(id, root.parameters())):
-            native = sharding.options.native | {"reduce_dtype": dtype}
+def set_reduce_dtype(module: nn.Module, dtype: torch.dtype | None) -> None:
+    """Collective. With None, that of its own options."""
+    for root, sharding in _owners(module):
+        wanted = dtype or sharding.options.precision.reduce_dtype
+        if wanted != sharding.options.native["reduce_dtype"]:
+            native = sharding.options.native | {"reduce_dtype": wanted}
             sharding.options = dataclasses.replace(sharding.options, native=native)
             sharding.apply(root, buffers={}, device=None)

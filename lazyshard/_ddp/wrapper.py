@@ -12,7 +12,6 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
 from lazyshard._api.model import shard
-from lazyshard._core.tensor import is_sharded
 from lazyshard._ddp import sharding
 from lazyshard._ddp.reducer import Logger, Reducer, refuse
 from lazyshard._module import gates
@@ -58,9 +57,9 @@ class DistributedDataParallel(_Stock):
             options["mixed_precision"] = _as_precision(precision)
         if all(given.get(name) is not None for name in _DELAY):  # They are averaged with the rest.
             given |= dict.fromkeys(_DELAY)
+        broadcasts = given.get("broadcast_buffers")
         syncs_buffers = (
-            given.get("forward_sync_buffers") is not None
-            or given.get("broadcast_buffers") is not False
+            given.get("forward_sync_buffers") is not None or broadcasts is None or broadcasts
         )
         table.install()
         self._options, self._is_sharded = options, False
@@ -72,23 +71,8 @@ class DistributedDataParallel(_Stock):
         _Stock.__init__(**given | {"init_sync": False})
 
     def _shard(self, module: nn.Module, group: Any) -> None:
-        names = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
-        tensors = dict(module.named_parameters()) | dict(module.named_buffers())
-        ignored = [tensor for name, tensor in tensors.items() if name in names]
-        own = {}
-        for name, tensor in tensors.items():
-            is_parameter = isinstance(tensor, nn.Parameter)
-            keeps = self._keeps_own_parameters if is_parameter else self._keeps_own_buffers
-            if keeps and not (tensor.is_meta or is_sharded(tensor) or name in names):
-                own[name] = tensor.data if is_parameter else tensor.clone()
-        was_sharded = any(map(is_sharded, module.parameters()))
-        sharding.shard_for_ddp(module, group, self._options, ignored)
-        if was_sharded and not self._keeps_own_parameters:
-            sharding.take_first_values(module)
-        tensors = dict(module.named_parameters()) | dict(module.named_buffers())
-        for name, value in own.items():
-            tensors[name].data.copy_(value)
-        gates.gate_of(module).ignored = set(map(id, ignored))
+        keeps = self._keeps_own_parameters, self._keeps_own_buffers
+        sharding.shard_for_ddp(module, group, self._options, *keeps)
         self._is_sharded = True
 
     def _ddp_init_helper(self, *_: Any, **__: Any) -> None:
@@ -144,7 +128,12 @@ class DistributedDataParallel(_Stock):
     def _get_ddp_logging_data(self) -> dict[str, Any]:
         names = "broadcast_buffers", "find_unused_parameters", "static_graph"
         data = {name: int(getattr(self, name)) for name in names}
-        return data | {"rank": self.process_group.rank(), "world_size": self.process_group.size()}
+        hooks = {"comm_hook": self._comm_hooks[0][0].__qualname__} if self._comm_hooks else {}
+        return (
+            data
+            | hooks
+            | {"rank": self.process_group.rank(), "world_size": self.process_group.size()}
+        )
 
     # What `join` needs.
 

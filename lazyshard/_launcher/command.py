@@ -116,7 +116,7 @@ def main() -> None:
                 runpy.run_module(args.program, run_name="__main__", alter_sys=True)
             else:
                 sys.path[0] = str(Path(args.program).resolve().parent)
-                runpy.run_path(args.program, run_name="__main__")
+                runpy.run_path(os.path.abspath(args.program), run_name="__main__")
         except SystemExit as end:
             if is_first and not end.code:
                 report.print_from(job.report)

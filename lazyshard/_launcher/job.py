@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +44,7 @@ class Job:
             # Models that get no wrapper, or not yet.
             Patch("torch.nn", "Module.to", models.parking_large),
             Patch("torch.nn", "Module.cuda", models.by_way_of_to),
+            Patch("torch.nn", "Module.cpu", models.unparking),
             Patch(
                 _ACCELERATOR,
                 "Accelerator.prepare_model",
@@ -65,6 +66,12 @@ class Job:
                 ("state_dict",),
             ),
             Patch("accelerate.utils.other", "id_tensor_storage", files.identifying, ("tensor",)),
+            Patch(
+                "huggingface_hub.serialization._torch",
+                "get_torch_storage_id",
+                files.identifying,
+                ("tensor",),
+            ),
             Patch(_ACCELERATOR, "Accelerator.load_state", files.defaulting_to_host),
             Patch(
                 "transformers.trainer",
@@ -74,6 +81,7 @@ class Job:
             # Ranks that the program starts itself.
             Patch("multiprocessing.spawn", "get_preparation_data", self._sending_itself),
             *(Patch(name, "_basic_subprocess_cmd", self._launching) for name in _LIGHTNING),
+            *(Patch(name, "_hydra_subprocess_cmd", self._launching_hydra) for name in _LIGHTNING),
         ]
         if self.shards_on_load:
             patches += [
@@ -110,17 +118,20 @@ class Job:
         """A spawned child unpickles that before it imports the program."""
         return lambda name: get_data(name) | {"lazyshard": _Installed(self)}
 
-    def _launching(self, get_command: Function) -> Function:
-        def command() -> list[str]:
-            words = list(get_command())
-            is_launched = words[1:3] == ["-m", "lazyshard"]  # One package may take it from another.
-            return (
-                words
-                if is_launched
-                else [sys.executable, "-m", "lazyshard", *self.flags, *words[1:]]
-            )
+    def _through_launcher(self, command: Sequence[str]) -> list[str]:
+        python, *words = command
+        is_launched = words[:2] == ["-m", "lazyshard"]  # One package may take it from another.
+        return [python, *words] if is_launched else [python, "-m", "lazyshard", *self.flags, *words]
 
-        return command
+    def _launching(self, get_command: Function) -> Function:
+        return lambda: self._through_launcher(get_command())
+
+    def _launching_hydra(self, get_command: Function) -> Function:
+        def command_and_folder(local_rank: int) -> tuple[list[str], str]:
+            command, folder = get_command(local_rank)
+            return self._through_launcher(command), folder
+
+        return command_and_folder
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import warnings
 from typing import Any
 
 import torch
@@ -21,7 +22,9 @@ def parking_large(to: Function) -> Function:
     @functools.wraps(to)
     def park_then_move(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         device, dtype, memory_format = _compat.parse_to(*args, **kwargs)
-        if device is not None and parking.is_too_large(self, device, dtype):
+        if device is not None and device.type in ("cpu", "meta"):
+            parking.take_to_host(self)
+        elif device is not None and parking.is_too_large(self, device, dtype):
             to(self, dtype=dtype, **({"memory_format": memory_format} if memory_format else {}))
             parking.park(self, device)
         return to(self, *args, **kwargs)
@@ -44,6 +47,15 @@ def by_way_of_to(cuda: Function) -> Function:
     return park_then_move
 
 
+def unparking(cpu: Function) -> Function:
+    @functools.wraps(cpu)
+    def unpark_then_move(self: nn.Module) -> Any:
+        parking.take_to_host(self)
+        return cpu(self)
+
+    return unpark_then_move
+
+
 def sharding_the_unwrapped(prepare: Function) -> Function:
     """Accelerate gives no wrapper to a model that is frozen, or is only to be evaluated."""
 
@@ -55,7 +67,7 @@ def sharding_the_unwrapped(prepare: Function) -> Function:
             isinstance(m, nn.parallel.DistributedDataParallel) for m in prepared.modules()
         )
         if is_data_parallel and not has_wrapper and next(model.parameters(), None) is not None:
-            sharding.shard_for_ddp(model, None, {}, [])
+            sharding.shard_for_ddp(model, None, {}, keeps_parameters=True, keeps_buffers=True)
         return prepared
 
     return prepare_then_shard
@@ -70,6 +82,12 @@ def sharding_on_load(from_pretrained: Any) -> Any:
 
         global _has_started_group, _is_loading
         is_launched = dist.is_initialized() or {"RANK", "WORLD_SIZE"} <= os.environ.keys()
+        if not is_launched:
+            warnings.warn(
+                "lazyshard: this model loads whole, since no process group has been started and "
+                "RANK is not set. Start the ranks with torchrun, or load it once they are up.",
+                stacklevel=2,
+            )
         if _is_loading or not is_launched:
             return stock(cls, *args, **kwargs)
         if not dist.is_initialized():
@@ -96,6 +114,12 @@ def unless_started(init_process_group: Function) -> Function:
         global _has_started_group
         if not (_has_started_group and dist.is_initialized()):
             init_process_group(*args, **kwargs)
+        elif args[1:] or kwargs.keys() - {"backend", "init_method", "rank", "world_size"}:
+            warnings.warn(
+                "lazyshard: --from-pretrained has started the process group already, without "
+                f"{', '.join(kwargs) or 'these arguments'}. Start it before loading.",
+                stacklevel=2,
+            )
         _has_started_group = False
 
     return start

@@ -18,13 +18,13 @@ class Gate:
     is_open: bool = False
     is_uneven: bool = False  # Some ranks have joined.
     scale: float = 1.0  # For the next average.
-    ignored: set[int] = dataclasses.field(default_factory=set)  # The ids of parameters.
+    ignored_names: frozenset[str] = frozenset()
     shard_first: Callable[[], None] | None = None  # For a module that is not sharded yet.
 
     def parameters(self) -> list[nn.Parameter]:
         module = self.module()
-        parameters = () if module is None else module.parameters()
-        return [p for p in parameters if id(p) not in self.ignored]
+        parameters = () if module is None else module.named_parameters()
+        return [p for name, p in parameters if name not in self.ignored_names]
 
 
 _gates: dict[int, Gate] = {}  # By the module's id. Oldest first: all ranks share that order.

@@ -4,9 +4,11 @@ import gc
 import weakref
 from collections.abc import Iterator
 
+import torch.distributed as dist
 from torch import nn
 
 from lazyshard import _compat
+from lazyshard._core.tensor import is_sharded
 from lazyshard._module import forward
 from lazyshard._module.sharding import Sharding
 
@@ -57,5 +59,13 @@ def adopt_new_parameters() -> None:
     gc.collect()  # A model that is garbage must be gone on every rank, not only on some.
     for root, sharding in live():
         if sharding.is_outdated(root):
-            sharding.apply(root, buffers={}, device=None)
+            try:
+                sharding.apply(root, buffers={}, device=None)
+            except dist.DistError as error:
+                plain = (name for name, p in sharding.split(root)[0].items() if not is_sharded(p))
+                if (name := next(plain, None)) is None:
+                    raise
+                raise dist.DistError(
+                    f"{error} This rank had added, moved, cast or resized '{name}'."
+                ) from None
             forward.adapt(root, sharding.policy)

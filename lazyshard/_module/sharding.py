@@ -28,6 +28,7 @@ class Sharding:
     options: Options
     ignored_tensors: list[torch.Tensor]
     ignored_modules: weakref.WeakSet[nn.Module]
+    ignored_names: frozenset[str] = frozenset()  # Whatever parameters come to have them.
     model_id: int | None = None
     replica_ids: frozenset[int] = frozenset()
     view_ids: frozenset[int] = frozenset()  # Of parameters that are views of a flat buffer.
@@ -58,7 +59,8 @@ class Sharding:
                 if parameter is None or id(parameter) in seen or nn.parameter.is_lazy(parameter):
                     continue
                 seen.add(id(parameter))
-                sharded[prefix + name] = parameter
+                if prefix + name not in self.ignored_names:
+                    sharded[prefix + name] = parameter
             if parameters and must_stay_whole(module):
                 whole.update(map(id, parameters.values()))
         replicas = {name: p for name, p in sharded.items() if id(p) in whole} if whole else {}

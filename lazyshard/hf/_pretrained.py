@@ -6,6 +6,7 @@ between it is sharded, and each assignment becomes a copy into the shards.
 
 import contextlib
 import functools
+import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -13,7 +14,7 @@ from unittest import mock
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel, modeling_utils
+from transformers import PreTrainedModel, core_model_loading
 
 from lazyshard import _compat, _native
 from lazyshard._api.model import shard
@@ -22,24 +23,45 @@ from lazyshard._core.tensor import is_sharded
 from lazyshard._module import registry
 from lazyshard._module.whole_tensors import WholeTensors
 from lazyshard._trainers.sharding import checked_options
+from lazyshard.hf._reading import reading_sparingly
+
+
+def _is_loaded(parameter: nn.Parameter) -> bool:
+    return bool(getattr(parameter, "_is_hf_initialized", False))
 
 
 class _Load:
-    def __init__(self, options: dict[str, Any], device: Any) -> None:
+    def __init__(self, options: dict[str, Any], device: Any, is_mapped: bool) -> None:
         self._options, self._device = options, device
+        self._is_mapped = is_mapped
         self._model: nn.Module | None = None
         self._modules: set[int] = set()
-        self._fresh: list[tuple[nn.Parameter, nn.Parameter]] = []  # Each with its sharded twin.
-        self._room = 0
+        self._fresh: dict[int, tuple[nn.Parameter, nn.Parameter | None]] = {}  # Sharded and plain.
 
-    def begin(self, model: nn.Module) -> None:
+    def begin(self, model: nn.Module, dtypes: dict[str, torch.dtype]) -> None:
         if self._model is not None or getattr(model.config, "quantization_config", None):
             return  # That is an adapter's load, or one that replaces layers as it goes.
+        if dtypes:
+            patterns, by_group, _ = core_model_loading.build_glob_alternation(list(dtypes))
+            for name, parameter in model.named_parameters():
+                if found := patterns.search(name):
+                    parameter.data = parameter.data.to(dtypes[by_group[found.lastgroup]])
         tied = getattr(model, "all_tied_weights_keys", None) or ()
         later = [p for name, p in model.named_parameters() if name in tied]
         shard(model, device=self._device, ignore=[*later, *model.buffers()], **self._options)
+        if not self._is_mapped:  # Transformers chooses kernels for where it would have put it.
+            vars(model)["_kernels_device"] = torch.device("cpu")
         self._model, self._modules = model, set(map(id, model.modules()))
-        self._room = max((p.nbytes for p in model.parameters()), default=0)
+
+    def choose_fresh(self, model: nn.Module) -> None:
+        """What the checkpoint lacks is initialized on the host, from the same random numbers as
+        without sharding, as far as one more tensor's room allows.
+        """
+        room = max((p.nbytes for p in model.parameters()), default=0)
+        for parameter in model.parameters():
+            if is_sharded(parameter) and not _is_loaded(parameter) and parameter.nbytes <= room:
+                room -= parameter.nbytes
+                self._fresh[id(parameter)] = parameter, None
 
     @torch.no_grad()
     def assign(self, module: nn.Module, name: str, value: nn.Parameter) -> nn.Parameter | None:
@@ -48,10 +70,10 @@ class _Load:
             return None
         if value.is_meta or (value.shape, value.dtype) != (own.shape, own.dtype):
             return None
-        # What the checkpoint lacks is initialized on the host, from the same random numbers.
-        if not getattr(value, "_is_hf_initialized", False) and value.nbytes <= self._room:
-            self._room -= value.nbytes
-            self._fresh.append((value, own))
+        if not _is_loaded(value):  # These come in the order of a set, so nothing is collective.
+            if id(own) not in self._fresh:
+                return own
+            self._fresh[id(own)] = own, value
             return None
         own.copy_(value).requires_grad_(value.requires_grad)
         vars(own).update(vars(value))
@@ -66,13 +88,18 @@ class _Load:
         if self._model is not model or sharding is None:
             shard(model, device=self._device, **self._options)
             return
-        twins = {id(value): own.copy_(value) for value, own in self._fresh}
+        if not self._is_mapped:
+            vars(model).pop("_kernels_device", None)
+        twins = {id(new): own.copy_(new) for own, new in self._fresh.values() if new is not None}
         for module in model.modules():
             parameters = _compat.own_parameters(module)
             parameters.update({n: twins[id(p)] for n, p in parameters.items() if id(p) in twins})
         sharded = [p for p in model.parameters() if is_sharded(p)]
         for parameter in sharded:
-            _native.check_initialized(parameter)
+            try:
+                _native.check_initialized(parameter)
+            except RuntimeError:  # Transformers has no rule for it, and leaves what is in memory.
+                parameter.zero_()
         with scope_over(sharded):  # From here on it is a model like any other.
             _native.end_overwrite(sharded, [True] * len(sharded), True)
         sharding.ignored_tensors.clear()
@@ -85,24 +112,22 @@ class _Load:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        load_weights, open_file = PreTrainedModel._load_pretrained_model, modeling_utils.safe_open
+        load_weights = PreTrainedModel._load_pretrained_model
 
         def shard_then_load(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            self.begin(model)
-            return load_weights(model, *args, **kwargs)
-
-        def open_unmapped(*args: Any, **kwargs: Any) -> Any:
-            """The pages of a mapped file would stay resident until the end."""
-            return open_file(
-                *args, **kwargs | ({"backend": "pread"} if "backend" in kwargs else {})
-            )
+            given = inspect.signature(load_weights).bind(model, *args, **kwargs).arguments
+            is_first = self._model is None
+            self.begin(model, given["load_config"].dtype_plan)
+            result = load_weights(model, *args, **kwargs)
+            if is_first:
+                self.choose_fresh(model)
+            return result
 
         with (
-            mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),  # It reads all ahead.
+            reading_sparingly(),
             mock.patch.object(
                 PreTrainedModel, "_load_pretrained_model", staticmethod(shard_then_load)
             ),
-            mock.patch.object(modeling_utils, "safe_open", open_unmapped),
             nn.modules.module.register_module_parameter_registration_hook(self.assign),
         ):
             yield
@@ -128,7 +153,7 @@ def load_sharded(load: Callable[..., Any], options: dict[str, Any], kwargs: dict
     # Until the program moves the model, "peer" would refuse it.
     waits_on_host = device is None and torch.accelerator.is_available()
     first = options | {"transport": "c10d"} if waits_on_host else options
-    loading = _Load(first, "cpu" if device is None else device)
+    loading = _Load(first, "cpu" if device is None else device, device_map is not None)
     with loading.watching():
         result = load(**kwargs)
     loading.finish(model := result[0] if isinstance(result, tuple) else result)

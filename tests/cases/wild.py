@@ -288,3 +288,37 @@ def case_load_with_assign(env):
     model = env.wrap(Net())
     model.load_state_dict(Net().state_dict(), assign=True)
     return {"loaded": probe(model), "losses": train(env, model, adam(model)), "probe": probe(model)}
+
+
+def case_gradients_cleared_as_backward_starts(env):
+    """What was there is far larger than what comes, or not even finite."""
+    model, seen = env.wrap(Net()), {}
+    for name, old, clears in [
+        ("huge", 1e9, True),
+        ("inf", torch.inf, True),
+        ("one", 1, env.rank == 0),
+    ]:
+        model.zero_grad()
+        (old * mse(model, batch(env, 0))).backward()
+        loss = mse(model, batch(env, 1))
+        if clears:
+            loss.register_hook(lambda _: model.zero_grad())
+        loss.backward()
+        seen[name] = flat_gradient(model)
+    return seen
+
+
+def case_gradients_that_one_rank_chooses(env):
+    model = env.wrap(Net())
+    opt, bias = sgd(model), model.head.bias
+    mse(model, batch(env, 0)).backward()
+    old = bias.grad
+    opt.zero_grad()
+    mse(model, batch(env, 1)).backward()
+    if env.rank == 0:
+        bias.grad = old
+    update(opt, mse(model, batch(env, 2)))
+    if env.rank == 0:
+        bias.grad = torch.ones_like(bias)
+    opt.step()
+    return {"probe": probe(model)}

@@ -78,18 +78,18 @@ def test_a_stock_program_gives_ddps_numbers(world, launched, name, shards_on_loa
 
 
 def train_large(folder, limit):
-    """Each model takes 4.2 MB."""
+    """Each model takes 51 MB."""
     device, rank = rank_device(), dist.get_rank()
-    make = lambda: nn.Sequential(*(nn.Linear(128, 128) for _ in range(64)))
+    make = lambda: nn.Sequential(*(nn.Linear(448, 448) for _ in range(64)))
     model, teacher = make(), make().requires_grad_(False)
     with sim.size(limit), as_under_torchrun():
         model.to(device), teacher.to(device)
-        assert model[0].weight.device == device and model(torch.ones(128, device=device)).any()
+        assert model[0].weight.device == device and model(torch.ones(448, device=device)).any()
         optimizer = torch.optim.SGD(model[:2].parameters(), lr=0.1, momentum=0.5)
         model[2:].requires_grad_(False)
         model = nn.parallel.DistributedDataParallel(model, device_ids=[device])
         for step in range(2):
-            x = torch.full((2, 128), 1.0 + rank + step, device=device)
+            x = torch.full((2, 448), 1.0 + rank + step, device=device)
             (model(x) - teacher(x)).square().sum().backward()
             optimizer.step()
         torch.save([model.state_dict(), optimizer.state_dict()], Path(folder, f"{rank}.pt"))
@@ -106,8 +106,27 @@ def train_large(folder, limit):
 def test_a_model_that_is_larger_than_the_device(world, launched, tmp_path, transport):
     expected = world(2, "sim").run(train_large, tmp_path, 1 << 30)
     assert_near(
-        launched("sim").run(train_large, tmp_path, 4_200_000, transport=transport), expected
+        launched("sim").run(train_large, tmp_path, 50_000_000, transport=transport), expected
     )
+
+
+def park_unevenly():
+    device = rank_device()
+    make = lambda: nn.Sequential(*(nn.Linear(256, 256) for _ in range(16)))
+    model, encoder = make(), make()
+    with sim.size(10_000_000 if dist.get_rank() == 0 else 1 << 30):
+        model.to(device), encoder.to(device)
+    assert lazyshard.is_sharded(model[0].weight) == (dist.get_rank() == 0)
+    assert encoder.to("cpu")[0].weight.is_cpu and not lazyshard.is_sharded(encoder[0].weight)
+    model = nn.parallel.DistributedDataParallel(model)
+    model(torch.ones(256, device=device)).sum().backward()
+    torch.optim.SGD(model.parameters()).step()
+    assert lazyshard.stats(model).shard_bytes == sum(p.nbytes for p in model.parameters()) // 2
+
+
+@pytest.mark.simulated
+def test_or_one_that_is_large_for_one_rank_alone(launched):
+    launched("sim").run(park_unevenly, transport="peer")
 
 
 def prepare_large(folder):

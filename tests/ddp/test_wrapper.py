@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 import io
 import warnings
 
@@ -46,7 +47,7 @@ def program_buffers_stay_local(env, wrap):
     model.blocks[0][0].running_mean.fill_(env.rank)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)
-        model = wrap(model, broadcast_buffers=False)
+        model = wrap(model, broadcast_buffers=0)
     return train(env, model), buffers(model)
 
 
@@ -112,8 +113,9 @@ def program_one_rank_uses_the_module(env, wrap):
 
 def program_ignored_names(env, wrap):
     model = Net()
-    Stock._set_params_and_buffers_to_ignore_for_model(model, ["head.bias"])
+    Stock._set_params_and_buffers_to_ignore_for_model(model, ["head.bias", "stem.bias"])
     model = wrap(model)
+    model.module.stem.bias = nn.Parameter(placed(torch.zeros(WIDTH)))
     return train(env, model), weights(model)
 
 
@@ -188,6 +190,21 @@ def program_sync_batch_norm(env, wrap):
         x, y = batch(env, step, size=4 + env.rank)
         update(optimizer, mse(model, (x.cpu(), y)))
     return weights(model), buffers(model)
+
+
+def program_wrapped_again(env, wrap):
+    """Over other ranks, and then without the hook."""
+    model, seen = wrap(Net()), []
+    model.register_comm_hook(None, default_hooks.fp16_compress_hook)
+    for group in None, dist.new_subgroups(1)[0], None:
+        module = model.module
+        del model
+        gc.collect()
+        model = wrap(module, process_group=group)
+        (1e6 * mse(model, batch(env, 0))).backward()
+        seen.append([grad / 1e6 for grad in gradients(model)])
+        model.zero_grad()
+    return seen
 
 
 def hooked(hook):

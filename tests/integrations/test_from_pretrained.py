@@ -1,14 +1,17 @@
 """`lazyshard.hf.from_pretrained` beside Transformers' own."""
 
 import tempfile
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+from launch import start_ranks
 from ranks import rank_device
 
 import lazyshard
 from integrations.common import all_sharded, assert_near, assert_same
+from lazyshard._module.sharding import Sharding
 
 SMALL = dict(
     vocab_size=40, hidden_size=16, intermediate_size=24, num_hidden_layers=2, num_attention_heads=2
@@ -26,6 +29,12 @@ MODELS = {
         dict(vocab_size=50, ignore_mismatched_sizes=True),
     ),
     "no longer tied": ("llama", GROUPED, "CausalLM", dict(tie_word_embeddings=True)),
+    "read in pieces": (
+        "llama",
+        GROUPED | dict(vocab_size=140_001),
+        "CausalLM",
+        dict(dtype=torch.float64),
+    ),
     "gpt-neox": ("gpt_neox", SMALL, "CausalLM", {}),
     "mixtral": ("mixtral", GROUPED | dict(num_local_experts=3), "CausalLM", {}),
     "qwen3-moe": (
@@ -67,7 +76,7 @@ def load_both_ways(name, folder):
         for each in stock, model:
             each(ids).logits.float().square().mean().backward()
         for ours, theirs in zip(model.parameters(), stock.parameters()):
-            tolerance = {} if ours.dtype == torch.float32 else dict(rtol=2e-2, atol=1e-3)
+            tolerance = {} if ours.dtype != torch.bfloat16 else dict(rtol=2e-2, atol=1e-3)
             assert_near(lazyshard.full_tensor(ours.grad), theirs.grad, **tolerance)
     assert lazyshard.stats(model).private_bytes == 0
 
@@ -101,3 +110,37 @@ def load_by_name():
 
 def test_a_hub_name_and_a_new_head_under_any_seeds(world):
     assert_same(*world(2).run(load_by_name, seconds=180))
+
+
+def test_several_new_tensors_under_each_ranks_own_hash_seed(tmp_path):
+    source = f"""
+import transformers
+config = transformers.BertConfig(**{SMALL})
+if rank == 0:
+    transformers.BertModel(config).save_pretrained({str(tmp_path)!r})
+dist.barrier()
+for auto in transformers.AutoModelForMaskedLM, transformers.AutoModelForSequenceClassification:
+    model = lazyshard.hf.from_pretrained(auto, {str(tmp_path)!r}, num_hidden_layers=4)
+    assert all(lazyshard.is_sharded(p) and p.isfinite().all() for p in model.parameters())
+"""
+    for status, output in start_ranks(2, source):
+        assert status == 0, output
+
+
+def load_with_two_dtypes(folder):
+    import transformers
+
+    if dist.get_rank() == 0:
+        config = transformers.T5Config(40, d_model=8, d_kv=4, d_ff=16, num_layers=1, num_heads=2)
+        transformers.T5ForConditionalGeneration(config).save_pretrained(folder)
+    dist.barrier()
+    auto = transformers.AutoModelForSeq2SeqLM
+    with mock.patch.object(Sharding, "apply", autospec=True, side_effect=Sharding.apply) as apply:
+        model = lazyshard.hf.from_pretrained(auto, folder, dtype=torch.float16)
+    assert apply.call_count == 1  # Nothing stayed whole, to be sharded at the end.
+    assert {p.dtype for p in model.parameters()} == {torch.float16, torch.float32}
+    assert_same(tensors_of(model), tensors_of(auto.from_pretrained(folder, dtype=torch.float16)))
+
+
+def test_modules_that_are_kept_in_float32(world, tmp_path):
+    world(2).run(load_with_two_dtypes, tmp_path, seconds=120)

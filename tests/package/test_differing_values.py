@@ -74,6 +74,8 @@ WRITES = {
     "a choice of row": lambda p, odd: p[int(odd)].zero_(),
     "a seed": lambda p, odd: (torch.manual_seed(int(odd)), p.normal_()),
     ".data": lambda p, odd: setattr(p, "data", like(p, odd)),
+    "other strides": lambda p, odd: setattr(p, "data", like(p, odd).t().contiguous().t()),
+    "set_": lambda p, odd: p.set_(like(p, odd)),
     "by way of the gradient": lambda p, odd: p.add_(p.grad.add_(like(p, odd))),
     "a learning rate": lambda p, odd: step_with(torch.optim.Adam([p]), lr=0.1 + odd),
     **{write.__name__: write for write in (load_state, assign_gradient, edit_summoned)},
@@ -158,6 +160,40 @@ def test_loading_on_every_rank_holds_nothing_whole_though_one_is_late():
 
 
 @on_ranks(2, ["shm"])
+def test_zeroed_gradients_cost_no_message_and_stay_sharded_when_written():
+    model = lazyshard.shard(Net())
+    model(PROBE).sum().backward()
+    before = lazyshard.stats(model).control_messages
+    model.zero_grad(set_to_none=False)
+    assert lazyshard.stats(model).control_messages == before
+    assert model.head.bias.grad.add_(1).tolist() == [1] * 4
+    assert lazyshard.stats(model).private_bytes == 0
+
+
+@on_ranks(2, ["shm"])
+def test_a_loss_without_a_model_does_not_wait_for_a_rank_that_waits_for_it():
+    model, x = lazyshard.shard(Net()), torch.ones(2, requires_grad=True)
+    if dist.get_rank() == 0:
+        x.square().sum().backward()
+        dist.send(x.grad, 1)
+    else:
+        dist.recv(got := torch.zeros(2), 0)
+        assert got.tolist() == [2, 2]
+    model(PROBE).sum().backward()
+
+
+@on_ranks(2, ["shm"])
+def test_an_edit_to_the_shard_of_a_private_tensor_is_not_lost():
+    model = lazyshard.shard(Net())
+    local = lazyshard.local_shard(model.head.bias)
+    model.head.bias.data.add_(dist.get_rank())
+    meet_outside_collectives()
+    local.add_(1)
+    with pytest.raises(dist.DistError, match="edited 'head.bias' through a local_shard"):
+        model(PROBE).sum().backward()
+
+
+@on_ranks(2, ["shm"])
 def test_stats_count_a_private_gradient_and_its_state():
     model = lazyshard.shard(nn.Linear(4, 4, bias=False))
     optimizer = adam(model)
@@ -207,11 +243,26 @@ def test_loss_scales_that_differ_are_named():
 def test_a_change_of_shape_by_one_rank_is_named():
     model = lazyshard.shard(Net())
     meet_outside_collectives()
-    with pytest.raises(dist.DistError, match="'head.bias'"):
-        if dist.get_rank() == 1:
-            model.head.bias.data = torch.zeros(1)
-            model.head.bias.sum()
+    if dist.get_rank() == 1:
+        model.head.bias.data = torch.zeros(1)
+    words = ["rank 1 is at shard", "This rank had .* resized 'head.bias'"][dist.get_rank()]
+    with pytest.raises(dist.DistError, match=words):
         model(PROBE).sum().backward()
+
+
+@under((3, "cpu", "shm", ""), (2, "sim", "peer", ""))
+def test_one_rank_moves_or_casts_the_model_and_brings_it_back(features):
+    model = Env(True, "", features).wrap(Net())
+    before = weights(model)
+    if dist.get_rank() == 0:
+        assert_close(weights(model.to("cpu", torch.float64)), [w.double() for w in before])
+        assert not any(map(lazyshard.is_sharded, model.parameters()))
+        model.to(rank_device(), torch.float32)
+    dist.barrier()
+    model(placed(PROBE)).sum().backward()
+    assert all(map(lazyshard.is_sharded, model.parameters()))
+    assert lazyshard.stats(model).private_bytes == 0
+    assert_close(weights(model), before)
 
 
 @on_ranks(2)
@@ -438,8 +489,14 @@ def test_only_a_meta_models_initialization_takes_the_first_ranks_values():
     assert model.weight.equal(before + own)
     model = initialized()
     model(own)
+    model.weight.data.normal_(generator=seeded(dist.get_rank()))
+    assert model.weight.equal(torch.empty(1, 2).normal_(generator=seeded(dist.get_rank())))
+    model = initialized()
+    if dist.get_rank() == 0:
+        model(own)
+        model.bias.data.zero_()
     model.weight.data.copy_(own)
-    assert model.weight.equal(own)
+    assert model.weight.equal(own) and (model.bias == 0) == (dist.get_rank() == 0)
 
 
 @on_ranks(2, ["shm"])

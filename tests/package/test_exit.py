@@ -1,6 +1,7 @@
 """The exit handshake."""
 
 import multiprocessing
+import re
 import time
 
 import torch
@@ -74,11 +75,14 @@ def test_data_loader_workers_come_and_go():
 def test_a_rule_that_is_found_broken_at_exit_fails_the_job():
     source = """
 model = lazyshard.shard(torch.nn.Linear(5, 5))
+model.weight.sum().backward()
 if rank == 1:
-    model.double()
+    torch.nn.utils.clip_grad_norm_(model.weight, 1.0)
 """
     for status, output in start_ranks(2, source):
-        assert status == 1 and "rank 1 made an assignment on 'weight'" in output
+        assert status == 1 and re.search(
+            "rank 1 made aten::.*mul_ on the gradient of 'weight'", output
+        )
 
 
 def test_a_last_evaluation_may_outlast_the_timeout():

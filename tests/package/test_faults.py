@@ -37,11 +37,10 @@ def misbehave(fault, features):
             model.stem.bias.register_hook(lambda _: os.kill(os.getpid(), signal.SIGKILL))
         if odd and fault == "stalls":
             time.sleep(4)
-        if odd and fault == "casts alone":
-            model.head.bias.data = model.head.bias.data.double()
-            model.head.bias.sum()
         if fault in ("clips alone", "clips differently"):
             model(placed(PROBE)).sum().backward()
+            torch.nn.utils.get_total_norm([model.head.bias.grad])
+            model(placed(PROBE)).sum().backward()  # It leaves the norm known.
             if odd or fault == "clips differently":
                 torch.nn.utils.clip_grad_norm_([model.head.bias], 0.1 + odd)
         with (
@@ -118,7 +117,7 @@ def test_every_rank_names_the_one_at_fault(fault, transport, features, pattern):
     ("fault", "words"),
     [
         ("skips a backward", ["rank 0 is at backward() while rank 2 is at optimizer.step()"]),
-        ("casts alone", ["different writes to 'head.bias'", "same writes"]),
+        ("clips alone", ["the gradient of 'head.bias'", "same writes"]),
         ("clips differently", ["the gradient of 'head.bias'", "same values"]),
         ("is killed", ["rank 2 exited or was killed"]),
         ("stalls", ["timed out", "rank 2 is in the program's own code", "rank 1 is waiting"]),

@@ -66,11 +66,11 @@ def test_a_skipped_backward_is_named_on_every_rank(collective, skippers, transpo
 
 def write_alone_then_read():
     model = lazyshard.shard(Net())
-    model.stem.bias.data.zero_()
+    model(PROBE).sum().backward()
     with pytest.raises(dist.DistError) as caught:
         if dist.get_rank() == 0:
-            model.head.double()
-            model.head.weight.sum()
+            torch.nn.utils.clip_grad_norm_(model.head.weight, 1.0)
+            model.head.weight.grad.sum()
         dist.barrier()
     return str(caught.value)
 
@@ -82,7 +82,7 @@ def test_so_is_a_write_that_the_others_skip_on_their_way_to_a_barrier(transport)
             write_alone_then_read, transport=transport, survivors=range(3), seconds=20
         ):
             assert re.match(
-                "lazyshard: rank 0 made an assignment on 'head.weight'.* rank 2 .*c10d::barrier",
+                "lazyshard: rank 0 made .*mul_ on .*'head.weight'.* rank 2 .*c10d::barrier",
                 message,
             )
 

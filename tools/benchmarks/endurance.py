@@ -5,6 +5,7 @@ import ctypes
 import functools
 import gc
 import os
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -80,6 +81,41 @@ def loading(transport: str, folder: str) -> Iterator[float | None]:
         yield (model(ids).logits - expected).abs().max().item()
 
 
+def opening(folder: str, dtype: torch.dtype) -> Iterator[tuple[float, float] | None]:
+    """Ends with its share and the two largest tensors, in MB."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    from_pretrained = lazyshard.hf.from_pretrained
+    with torch.device("meta"):  # The baseline includes the imports.
+        AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
+    lazyshard.shard(torch.nn.Linear(1, 1))
+    memory.free_at_once()
+    yield None
+    yield None
+    model = from_pretrained(AutoModelForCausalLM, folder, dtype=dtype)
+    yield None
+    largest = sum(sorted(p.nbytes for p in model.parameters())[-2:])
+    yield lazyshard.stats(model).shard_bytes / memory.MB, largest / memory.MB
+
+
+def measure_opening(gpt2: str) -> None:
+    import transformers
+
+    sizes = dict(vocab_size=8000, hidden_size=512, intermediate_size=1024, num_hidden_layers=8)
+    with tempfile.TemporaryDirectory() as mixtral:
+        config = transformers.MixtralConfig(**sizes, num_attention_heads=8)
+        transformers.MixtralForCausalLM(config).save_pretrained(mixtral)
+        for name, folder in ("gpt2", gpt2), ("a small Mixtral", mixtral):
+            for dtype in torch.float32, torch.bfloat16:
+                with Job(4, opening, folder, dtype) as job:
+                    peak = memory.peak_of(job, with_files=True)
+                    share, largest = max(job.advance())
+                print(
+                    f"from_pretrained: {name} in {dtype} on 4 ranks peaks at {peak:.0f} MB; a "
+                    f"share is {share:.0f}, and the two largest tensors {largest:.0f}"
+                )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=10_000)
@@ -87,6 +123,7 @@ def main() -> None:
     from huggingface_hub import snapshot_download
 
     folder = snapshot_download(PRETRAINED, allow_patterns=["config.json", "model.safetensors"])
+    measure_opening(folder)
     for transport in "c10d", "shm":
         with Job(4, loading, transport, folder) as job:
             peak = memory.peak_of(job, with_files=True)

@@ -99,11 +99,9 @@ void BackwardPass::take_plain_grad(Leaf& leaf) {
   if (leaf.accumulating && leaf.accumulating->average.sum == AverageState::Sum::kOpen &&
       (changed || leaf.accumulating->is_private)) {  // The shards hold the old value already.
     streams_[leaf.shard->device].overtake(leaf.shard->device);
-    const at::Tensor now =
-        leaf.found.defined() ? flat_gradient(leaf.found, leaf.tensor) : at::Tensor();
-    const at::Tensor before = take_back_edits(runtime_, leaf);
-    add_gradient(leaf.gradient.dense, now.defined() ? now - before : -before);
-    leaf.arrived = leaf.arrived || now.defined();
+    leaf.late = leaf.found.defined() ? flat_gradient(leaf.found, leaf.tensor) : at::Tensor();
+    leaf.unedited = take_back_edits(runtime_, leaf);
+    leaf.arrived = leaf.arrived || leaf.late.defined();
     return;
   }
   leaf.disturbed = leaf.disturbed || (changed && leaf.taken) ||
@@ -147,7 +145,9 @@ void BackwardPass::arrive(Leaf& leaf, const at::Tensor& grad) {
   if (leaf.accumulating) {
     leaf.accumulating->average.sum = AverageState::Sum::kClosed;
   }
-  add_gradient(leaf.planned && !leaf.gradient.started ? leaf.gradient.dense : leaf.late, flat);
+  add_gradient(
+      leaf.planned && !leaf.gradient.started && !leaf.edited() ? leaf.gradient.dense : leaf.late,
+      flat);
   leaf.arrived = true;
   ++leaf.arrivals;
   leaf.gradient.awaited = false;
@@ -258,6 +258,12 @@ std::vector<Leaf*> BackwardPass::apply_votes(const GradVotes& votes) {
     if (leaf.shard && vote.arrived) {
       std::optional<bool>& comes_late = leaf.shard->grad.comes_late;
       comes_late = vote.late || leaf.arrivals > 1 || comes_late.value_or(false);
+    }
+    // The shards have kept their old value. Only the ranks that have not edited it still count it.
+    if (leaf.edited() && vote.unedited) {
+      add_gradient(leaf.late, -leaf.unedited);
+    } else if (leaf.edited()) {
+      leaf.gradient.accumulate = false;
     }
     if (vote.late) {
       late.push_back(&leaf);

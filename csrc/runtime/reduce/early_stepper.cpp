@@ -41,8 +41,8 @@ void EarlyStepper::step(Leaves leaves) {
     const GradVotes votes(flags);
     std::vector<at::Tensor> parameters;
     for (size_t index = 0; index < leaves.size(); ++index) {
-      const auto [arrived, late, disturbed, reached] = votes.leaves[index];
-      if (arrived && !late && !disturbed && !votes.any_failed) {
+      const GradVotes::OfLeaf& vote = votes.leaves[index];
+      if (vote.arrived && !vote.late && !vote.disturbed && !votes.any_failed) {
         Leaf& leaf = *leaves[index];
         publish(context_, leaf);
         end_accumulating(runtime, leaves.subspan(index, 1));

@@ -6,6 +6,7 @@
 #include "csrc/runtime/reduce/reach.h"
 #include "csrc/runtime/runtime.h"
 #include "csrc/tensor/geometry.h"
+#include "csrc/util/hash.h"
 
 namespace lazyshard {
 namespace {
@@ -16,7 +17,6 @@ enum Opening {
   kMissing,
   kExpected,
   kKeepsGrad,
-  kLacksGrad,
   kLocal,
   kSynced,
   kStepsLast,
@@ -104,16 +104,23 @@ std::vector<Leaf> vote_on_leaves(Runtime& runtime, const Backward& backward) {
   std::vector<bool> flags;
   for (const Leaf& leaf : leaves) {
     const bool alive = leaf.tensor.defined();
-    flags.insert(
-        flags.end(),
-        {alive, !alive, leaf.gradient.awaited || leaf.arrived, leaf.kept.defined(),
-         !leaf.kept.defined(), leaf.local, alive && !leaf.local, !leaf.steps_early, leaf.in_graph,
-         leaf.arrived && (!leaf.shard->grad.unsynced || leaf.shard->grad.is_aliased)});
+    flags.insert(flags.end(),
+                 {alive, !alive, leaf.gradient.awaited || leaf.arrived, leaf.kept.defined(),
+                  leaf.local, alive && !leaf.local, !leaf.steps_early, leaf.in_graph,
+                  leaf.arrived && (!leaf.shard->grad.unsynced || leaf.shard->grad.is_aliased)});
   }
+  uint64_t kept = 0;
+  for (const Leaf& leaf : leaves) {
+    kept = leaf.kept.defined()
+               ? mix(mix(kept, leaf.shard->id()), ShardedStorage::of(leaf.kept)->shard().id())
+               : kept;
+  }
+  append_value(flags, kept);
   std::vector<int32_t> order = arrival_order(leaves);
   flags.push_back(runtime.mesh.is_first() && !std::ranges::is_sorted(order));
   flags = runtime.fences.fence(kBackward, Phase::kBackward, std::move(flags));
 
+  const bool keep_alike = is_one_value(flags, std::ssize(leaves) * kOpeningFlags);
   const bool reorders = flags.back();  // Reductions follow the first rank's order.
   if (reorders) {
     runtime.mesh.broadcast({reinterpret_cast<std::byte*>(order.data()), std::ssize(order) * 4},
@@ -137,7 +144,7 @@ std::vector<Leaf> vote_on_leaves(Runtime& runtime, const Backward& backward) {
     leaf.local = any(kLocal) && leaf.shard;
     // The fence has made it private on every rank that has it, or on none.
     const bool is_private = leaf.kept.defined() && ShardedStorage::of(leaf.kept)->is_private();
-    const bool differs = is_private || (any(kKeepsGrad) && any(kLacksGrad) && !any(kMissing));
+    const bool differs = is_private || (any(kKeepsGrad) && !keep_alike && !any(kMissing));
     if (differs || leaf.local) {
       leaf.arrived = !leaf.local && (leaf.arrived || leaf.kept.defined());
       leaf.kept.reset();
@@ -153,16 +160,18 @@ std::vector<Leaf> vote_on_leaves(Runtime& runtime, const Backward& backward) {
 std::vector<bool> GradVotes::cast(Leaves leaves, bool wants_norms, bool failed) {
   std::vector<bool> flags{wants_norms, failed};
   for (const Leaf* leaf : leaves) {
-    flags.insert(flags.end(), {leaf->arrived, leaf->late.defined() || leaf->written,
-                               leaf->disturbed, leaf->arrivals > 0});
+    flags.insert(flags.end(),
+                 {leaf->arrived, leaf->late.defined() || leaf->written || leaf->edited(),
+                  leaf->disturbed, leaf->arrivals > 0, !leaf->edited()});
   }
   return flags;
 }
 
 GradVotes::GradVotes(const std::vector<bool>& flags)
     : any_wants_norms(flags[0]), any_failed(flags[1]) {
-  for (size_t next = 2; next < flags.size(); next += 4) {
-    leaves.push_back({flags[next], flags[next + 1], flags[next + 2], flags[next + 3]});
+  for (size_t next = 2; next < flags.size(); next += 5) {
+    leaves.push_back(
+        {flags[next], flags[next + 1], flags[next + 2], flags[next + 3], flags[next + 4]});
   }
 }
 

@@ -18,6 +18,7 @@ struct GradVotes {
     bool late;
     bool disturbed;
     bool reached;  // Autograd has brought it, and not only the program.
+    bool unedited;
   };
 
   static std::vector<bool> cast(Leaves leaves, bool wants_norms, bool failed);

@@ -18,6 +18,8 @@ struct Leaf {
     return changed;
   }
 
+  bool edited() const { return unedited.defined(); }
+
   at::Tensor tensor;  // Undefined if this rank has dropped or unsharded it.
   ShardPtr shard;
   bool in_graph = false;
@@ -45,8 +47,8 @@ struct Leaf {
   uint32_t found_version = 0;
   bool taken = false;      // whether that is part of the average,
   bool disturbed = false;  // and whether the program has changed it since.
-  bool edited = false;   // It had done so to `kept` in time, and the difference is being averaged.
-  bool written = false;  // No rank expected a gradient, and the backward has assigned one.
+  at::Tensor unedited;     // If it did so to `kept` in time, what that held before.
+  bool written = false;    // No rank expected a gradient, and the backward has assigned one.
 };
 
 using Leaves = std::span<Leaf* const>;

@@ -68,7 +68,6 @@ at::Tensor take_back_edits(Runtime& runtime, Leaf& leaf) {
     rebind(taken, plain_copy(taken));  // The program may hold what it took out.
   }
   runtime.privates.end(*leaf.accumulating);
-  leaf.edited = true;
   return to_shard_order(before, leaf.shard->layout);
 }
 
@@ -96,7 +95,7 @@ Shard& publish(ShardingContext& context, Leaf& leaf) {
       rebind(leaf.found, average);
     }
     leaf.tensor.mutable_grad() = was_sharded || keeps_identity ? leaf.found : average;
-  } else if (leaf.edited) {
+  } else if (leaf.edited()) {
     leaf.tensor.mutable_grad() = leaf.kept;
   }
   parameter.grad.unsynced = false;
