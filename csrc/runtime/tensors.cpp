@@ -336,6 +336,7 @@ bool assign_data(const at::Tensor& tensor, const at::Tensor& value) {
   const auto context = storage.context().shared_from_this();
   const int64_t replaced = storage.shard().chunk_bytes();
   const at::Tensor sharded = keep_own_part(storage, dense, layout, name);
+  ShardedStorage::of(sharded)->shard().gather.param_dtype = storage.shard().gather.param_dtype;
   InitState& init = ShardedStorage::of(sharded)->shard().init;
   init.starting = storage.shard().init.starting.load();
   init.has_run = storage.shard().init.has_run.load();

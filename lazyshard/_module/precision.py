@@ -91,7 +91,10 @@ class _Lent(dict[str, Any]):
         return self[name] if name in self else default  # noqa: SIM401
 
     def items(self) -> Any:
-        sees_casts = torch.compiler.is_compiling() or self._is_borrower()
+        """A hook of backward that walks the parameters is after gradients, which casts lack."""
+        sees_casts = torch.compiler.is_compiling() or (
+            self._is_borrower() and (torch.is_grad_enabled() or not _compat.is_inside_backward())
+        )
         return super().items() if sees_casts else self.uncast().items()
 
     def values(self) -> Any:

@@ -131,7 +131,9 @@ def load_with_two_dtypes(folder):
     import transformers
 
     if dist.get_rank() == 0:
-        config = transformers.T5Config(40, d_model=8, d_kv=4, d_ff=16, num_layers=1, num_heads=2)
+        config = transformers.T5Config(
+            vocab_size=40, d_model=8, d_kv=4, d_ff=16, num_layers=1, num_heads=2
+        )
         transformers.T5ForConditionalGeneration(config).save_pretrained(folder)
     dist.barrier()
     auto = transformers.AutoModelForSeq2SeqLM

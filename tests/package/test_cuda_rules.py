@@ -5,6 +5,7 @@ import copy
 from unittest import mock
 
 import pytest
+import sim
 import torch
 import torch.distributed as dist
 from cases.common import PROBE, Net, placed, seeded, train
@@ -191,9 +192,9 @@ def test_every_op_with_a_kernel_and_a_derivative_of_its_own_is_intercepted_whole
 @on_ranks(1, ["auto"], "sim")
 def test_rms_norm_runs_as_one_kernel():
     def launches(norm):
-        before = torch.ops.sim.count_launches()
+        before = sim.counts()
         output = norm(x)
-        count = torch.ops.sim.count_launches() - before
+        count = (sim.counts() - before)["launches"]
         output.square().sum().backward()
         return count, output, lazyshard.full_tensor(norm.weight.grad)
 

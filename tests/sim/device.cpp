@@ -233,8 +233,6 @@ TORCH_LIBRARY(sim, library) {
   library.def("default_generator", [] { return default_generator(); });
   library.def("take_violations", &take_violations);
   library.def("set_capturing", [](bool on) { capturing() = on; });
-  library.def("count_launches",
-              [] { return clock_of(current_stream()).ticks_of(current_stream()); });
 }
 
 }  // namespace sim
