@@ -64,7 +64,7 @@ def _shard_anew(
     module: nn.Module, options: Options, device: torch.device | None, names: frozenset[str]
 ) -> None:
     tensors = dict(module.named_parameters()) | dict(module.named_buffers())
-    ignored = [tensor for name, tensor in tensors.items() if name in names]
+    ignored: list[Any] = [tensor for name, tensor in tensors.items() if name in names]
     if device is not None and options.get("device") is None:
         options = options | {"device": device}  # On every rank, whether it has parked or not.
         for tensor in ignored:
@@ -74,7 +74,8 @@ def _shard_anew(
     given = options.get("ignore", ())
     ignored += [given] if isinstance(given, nn.Module | torch.Tensor) else given
     gate = gates.gate_of(module)
-    shard(module, **options | {"ignore": ignored})
+    options = options | {"ignore": ignored}
+    shard(module, **options)
     gates.restore(gate)
 
 
@@ -92,10 +93,10 @@ def shard_for_ddp(
     if any(_ranks_in(sharding.grid) != ranks for _, sharding in _owners(module)):
         unshard(module)
     names = frozenset(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
-    named = dict(module.named_parameters()) if keeps_parameters else {}
-    own = {name: p.data for name, p in named.items() if not (p.is_meta or is_sharded(p))}
-    named = dict(module.named_buffers()) if keeps_buffers else {}
-    own |= {name: b.clone() for name, b in named.items() if not (b.is_meta or is_sharded(b))}
+    parameters = module.named_parameters() if keeps_parameters else ()
+    own = {name: p.data for name, p in parameters if not (p.is_meta or is_sharded(p))}
+    buffers = module.named_buffers() if keeps_buffers else ()
+    own |= {name: b.clone() for name, b in buffers if not (b.is_meta or is_sharded(b))}
     sharded = [p for p in module.parameters() if is_sharded(p)]
 
     stays = not options and not names and _is_covered(module)

@@ -68,7 +68,8 @@ class DistributedDataParallel(_Stock):
         if options.get("device") is not None:  # torch's checks must find the module there.
             mesh = given.get("device_mesh")
             self._shard(module, given.get("process_group") or (mesh and mesh.get_group()))
-        _Stock.__init__(**given | {"init_sync": False})
+        given["init_sync"] = False
+        _Stock.__init__(**given)
 
     def _shard(self, module: nn.Module, group: Any) -> None:
         keeps = self._keeps_own_parameters, self._keeps_own_buffers
@@ -92,7 +93,8 @@ class DistributedDataParallel(_Stock):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         table.install()
-        blank = {"_options": {}, "_is_sharded": None}  # For a pickle of torch's own wrapper.
+        # For a pickle of torch's own wrapper.
+        blank: dict[str, Any] = {"_options": {}, "_is_sharded": None}
         super().__setstate__(
             blank | state | {"_keeps_own_parameters": True, "_keeps_own_buffers": True}
         )

@@ -45,7 +45,7 @@ class _Load:
             patterns, by_group, _ = core_model_loading.build_glob_alternation(list(dtypes))
             for name, parameter in model.named_parameters():
                 if found := patterns.search(name):
-                    parameter.data = parameter.data.to(dtypes[by_group[found.lastgroup]])
+                    parameter.data = parameter.data.to(dtypes[by_group[str(found.lastgroup)]])
         tied = getattr(model, "all_tied_weights_keys", None) or ()
         later = [p for name, p in model.named_parameters() if name in tied]
         shard(model, device=self._device, ignore=[*later, *model.buffers()], **self._options)
@@ -94,7 +94,7 @@ class _Load:
         for module in model.modules():
             parameters = _compat.own_parameters(module)
             parameters.update({n: twins[id(p)] for n, p in parameters.items() if id(p) in twins})
-        sharded = [p for p in model.parameters() if is_sharded(p)]
+        sharded: list[torch.Tensor] = [p for p in model.parameters() if is_sharded(p)]
         for parameter in sharded:
             try:
                 _native.check_initialized(parameter)
@@ -114,7 +114,7 @@ class _Load:
     def watching(self) -> Iterator[None]:
         load_weights = PreTrainedModel._load_pretrained_model
 
-        def shard_then_load(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        def shard_then_load(model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
             given = inspect.signature(load_weights).bind(model, *args, **kwargs).arguments
             is_first = self._model is None
             self.begin(model, given["load_config"].dtype_plan)
@@ -128,7 +128,7 @@ class _Load:
             mock.patch.object(
                 PreTrainedModel, "_load_pretrained_model", staticmethod(shard_then_load)
             ),
-            nn.modules.module.register_module_parameter_registration_hook(self.assign),
+            nn.modules.module.register_module_parameter_registration_hook(self.assign),  # type: ignore[arg-type]
         ):
             yield
 

@@ -50,7 +50,7 @@ class _Stored:
 
 def _in_pieces(read_whole: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     def read(stored: Any, device: Any = None, dtype: torch.dtype | None = None) -> torch.Tensor:
-        shape = stored.get_shape() if isinstance(stored, _Stored) else ()
+        shape = stored.get_shape() if isinstance(stored, _Stored) else []
         if dtype is None or math.prod(shape) <= _PIECE:
             return read_whole(stored, device, dtype)
         whole = torch.empty(shape, dtype=dtype, device=device)

@@ -101,9 +101,14 @@ def opening(folder: str, dtype: torch.dtype) -> Iterator[tuple[float, float] | N
 def measure_opening(gpt2: str) -> None:
     import transformers
 
-    sizes = dict(vocab_size=8000, hidden_size=512, intermediate_size=1024, num_hidden_layers=8)
     with tempfile.TemporaryDirectory() as mixtral:
-        config = transformers.MixtralConfig(**sizes, num_attention_heads=8)
+        config = transformers.MixtralConfig(
+            vocab_size=8000,
+            hidden_size=512,
+            intermediate_size=1024,
+            num_hidden_layers=8,
+            num_attention_heads=8,
+        )
         transformers.MixtralForCausalLM(config).save_pretrained(mixtral)
         for name, folder in ("gpt2", gpt2), ("a small Mixtral", mixtral):
             for dtype in torch.float32, torch.bfloat16:
