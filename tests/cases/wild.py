@@ -21,6 +21,7 @@ from cases.common import (
     train,
     update,
 )
+from cases.gradients import WritesItsGradient
 
 
 def no_sync(env, model):
@@ -78,13 +79,8 @@ def case_clipped_locally_then_reduced(env):
     return {"probe": probe(model)}
 
 
-class SelfAccumulatingLinear(torch.autograd.Function):
-    """A linear layer whose backward adds the weight's gradient to .grad, and returns none."""
-
-    @staticmethod
-    def forward(ctx, x, weight):
-        ctx.x, ctx.weight = x, weight
-        return x @ weight.t()
+class SelfAccumulatingLinear(WritesItsGradient):
+    """It accumulates with one op, addmm_."""
 
     @staticmethod
     def backward(ctx, grad):
