@@ -27,7 +27,7 @@ def refusing_module(wrapper: str, initialize: Function) -> Function:
     @functools.wraps(initialize)
     def check_then_initialize(self: Any, module: nn.Module, *args: Any, **kwargs: Any) -> None:
         ignored = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
-        if not getattr(self, "shards_its_module", False):
+        if not getattr(type(self), "shards_its_module", False):
             named = (n for n in module.named_parameters() if n[0] not in ignored)
             _check_not_sharded(wrapper, named)
         initialize(self, module, *args, **kwargs)
