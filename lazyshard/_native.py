@@ -135,6 +135,7 @@ find_reach: Callable[[Tensors, Tensors], tuple[bool, bool, bool, bool, list[Tens
     "_find_reach"
 )
 is_alone: Callable[[bool, bool, bool, bool], bool] = _op("_is_alone")
+keep_gradients_local: Callable[[Tensors], None] = _op("_keep_gradients_local")
 begin_backward: Callable[[Tensors, Tensors, Tensors, bool, bool], None] = _op("_begin_backward")
 end_backward: Callable[[bool], None] = _op("_end_backward")
 count_open_backwards: Callable[[], int] = _op("_count_open_backwards")

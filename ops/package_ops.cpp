@@ -185,6 +185,14 @@ TORCH_LIBRARY_FRAGMENT(lazyshard, m) {
       "_is_alone", +[](bool may_average, bool nests, bool has_local, bool has_other_model) {
         return is_alone({false, may_average, nests, has_local}, has_other_model);
       });
+  m.def(
+      "_keep_gradients_local", +[](at::TensorList parameters) {
+        for (const at::Tensor& parameter : parameters) {
+          const NoDispatchGuard hidden;
+          sharded_storage(parameter, "a pipeline's step");
+          keep_gradient_local(parameter, /*is_reached=*/true);
+        }
+      });
   m.def("_begin_backward", &begin_backward_op);
   m.def("_end_backward", &end_backward);
   m.def("_count_open_backwards", &count_open_backwards);

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
-from lazyshard import _native
+from lazyshard import _compat, _native
 
 
 @dataclasses.dataclass
@@ -80,3 +80,9 @@ def close_after_backward() -> None:
                     parameter.grad.mul_(gate.scale)
             gate.is_open = gate.is_uneven = False
             gate.scale = 1.0
+
+
+def close_inside(root: nn.Module) -> None:
+    for _, module in _compat.walk(root):
+        if gate := _gates.get(id(module)):
+            gate.is_open = False

@@ -55,7 +55,7 @@ def _is_alone(roots: list[torch.Tensor], local: list[nn.Parameter]) -> bool:
 
 
 def shadow() -> None:
-    """Takes part in the other ranks' backward, with no gradients of this rank's."""
+    """A backward with no graph: this rank brings to the average only what `.grad` holds."""
     _in_pass(lambda: None, (), is_shadow=True)
 
 

@@ -1,39 +1,44 @@
-"""Refuses the pipeline schedules whose gradients would go unaveraged."""
+"""Averages the gradients of a pipeline's sharded stages once, at the end of the schedule's step.
 
+Until then they are whole, as FSDP's are. The zero-bubble schedules need that: they compute the
+weights' gradients with `autograd.grad`, and add them to `.grad` by hand.
+"""
+
+import contextlib
 import functools
-from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
 
 from lazyshard import _native
-from lazyshard._core import groups
 from lazyshard._core.tensor import is_sharded
+from lazyshard._module import gates
+from lazyshard._module.no_sync import no_sync, unsynced_parameters
+from lazyshard._patches import backward
 from lazyshard._patches.patch import Function
 
 
-def _refuse(schedule: str, stages: Iterable[nn.Module]) -> None:
-    for stage in stages:
-        for name, p in stage.named_parameters():
-            if p.requires_grad and is_sharded(p) and _native.count_ranks(p) > 1:
-                raise RuntimeError(
-                    f"lazyshard: on rank {groups.global_rank()}, {schedule} would compute the "
-                    f"gradient of '{name}' outside backward(), where it is not averaged. Use a "
-                    "schedule with whole backwards, such as ScheduleInterleaved1F1B."
-                )
+def _trained(module: nn.Module) -> list[nn.Parameter]:
+    return [p for p in module.parameters() if p.requires_grad and is_sharded(p)]
 
 
-def refusing_split_backwards(step: Function) -> Function:
-    """Those compute the weights' gradients apart from the inputs'."""
-
+def averaging_once(step: Function) -> Function:
     @functools.wraps(step)
-    def check_then_step(self: Any, *args: Any, **kwargs: Any) -> Any:
-        from torch.distributed.pipelining.schedules import BACKWARD_WEIGHT
+    def step_then_average(self: Any, *args: Any, **kwargs: Any) -> Any:
+        stages = self._stages if hasattr(self, "_stages") else [self._stage]
+        modules = [stage.submod for stage in stages if _trained(stage.submod)]
+        if not (self._has_backward and modules):
+            return step(self, *args, **kwargs)
+        parameters = [p for module in modules for p in _trained(module)]
+        with contextlib.ExitStack() as stack:
+            for module in modules:
+                stack.enter_context(no_sync(module))
+            _native.keep_gradients_local(parameters)
+            result = step(self, *args, **kwargs)
+        if set(map(id, parameters)) - set(map(id, unsynced_parameters())):
+            backward.shadow()
+        for module in modules:
+            gates.close_inside(module)
+        return result
 
-        orders = getattr(self, "pipeline_order_with_comms", None) or self.pipeline_order
-        kinds = {a.computation_type for order in orders.values() for a in order if a}
-        if self._has_backward and BACKWARD_WEIGHT in kinds:
-            _refuse(type(self).__name__, [stage.submod for stage in self._stages])
-        return step(self, *args, **kwargs)
-
-    return check_then_step
+    return step_then_average

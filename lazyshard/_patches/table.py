@@ -25,6 +25,7 @@ from lazyshard._patches.patch import Patch
 _CLIP = "torch.nn.utils.clip_grad"
 _DCP = "torch.distributed.checkpoint"
 _FSDP = "torch.distributed.fsdp"
+_SCHEDULES = "torch.distributed.pipelining.schedules"
 
 PATCHES = [
     # Training.
@@ -35,6 +36,8 @@ PATCHES = [
     Patch(
         _CLIP, "_clip_grads_with_norm_", clipping.vouching, ("parameters", "max_norm", "total_norm")
     ),
+    Patch(_SCHEDULES, "PipelineScheduleSingle.step", pipelines.averaging_once),
+    Patch(_SCHEDULES, "PipelineScheduleMulti.step", pipelines.averaging_once),
     # What bypasses the dispatcher.
     Patch("torch", "Tensor.data_ptr", data_ptr.gathering),
     *(
@@ -111,11 +114,6 @@ PATCHES = [
         "FSDPParamGroup.__init__",
         other_wrappers.refusing_group,
         ("self", "params", "modules"),
-    ),
-    Patch(
-        "torch.distributed.pipelining.schedules",
-        "PipelineScheduleMulti.step",
-        pipelines.refusing_split_backwards,
     ),
 ]
 

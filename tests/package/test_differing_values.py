@@ -15,7 +15,6 @@ from features import options_for
 from parity import Env
 from ranks import Ranks, meet_outside_collectives, on_ranks, rank_device
 from torch import nn
-from torch.distributed import pipelining
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.testing import assert_close
 from twins import Twins, gradients, weights
@@ -327,28 +326,6 @@ def test_a_step_in_which_the_ranks_do_different_work(features):
             make(model.parameters()).step()
         assert lazyshard.stats(twins.sharded).private_bytes == 0
         assert_close(weights(twins.sharded), weights(twins.plain))
-
-
-@on_ranks(2, ["shm"])
-def test_zero_bubble_schedules_are_refused_and_the_others_are_not():
-    alone, _ = dist.new_subgroups(1)
-    layers = [lazyshard.shard(nn.Linear(4, 4)) for _ in range(2)]
-
-    def run(schedule):
-        stages = [
-            pipelining.PipelineStage(layer, index, 2, torch.device("cpu"), group=alone)
-            for index, layer in enumerate(layers)
-        ]
-        for stage in stages:  # Older torches have a rank greet itself, which gloo refuses.
-            stage._get_init_p2p_neighbors_ops = list
-        x = torch.full((4, 4), float(dist.get_rank()))
-        schedule(stages, 2, loss_fn=nn.functional.mse_loss).step(x, target=x)
-
-    for schedule in pipelining.ScheduleInterleavedZeroBubble, pipelining.ScheduleZBVZeroBubble:
-        with pytest.raises(RuntimeError, match=f"{schedule.__name__} would .* 'weight'.* Use a"):
-            run(schedule)
-    run(pipelining.ScheduleInterleaved1F1B)
-    assert all(lazyshard.is_sharded(layer.weight.grad) for layer in layers)
 
 
 @under(
