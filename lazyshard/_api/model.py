@@ -13,7 +13,7 @@ from lazyshard import _native
 from lazyshard._core import groups
 from lazyshard._core.placement import ChunkShardingSpec
 from lazyshard._core.tensor import mark_plain
-from lazyshard._module import forward, gates, other_wrappers, registry
+from lazyshard._module import forward, gates, other_wrappers, quantized, registry
 from lazyshard._module.options import (
     Ignored,
     as_device,
@@ -121,7 +121,8 @@ def unshard(module: M) -> M:
     """
     check_module("unshard", module)
     parameters = list(module.parameters())
-    _native.unshard(parameters)
+    with quantized.keeping_aliases(module):
+        _native.unshard(parameters)
     for parameter in parameters:
         mark_plain(parameter)
     forward.restore(module)

@@ -18,6 +18,7 @@ from lazyshard._checkpoint.stored import Stored, allocate_whole, by_source, read
 from lazyshard._core.names import canonical
 from lazyshard._core.scopes import scope_over
 from lazyshard._core.tensor import is_sharded
+from lazyshard._module import quantized
 
 _UNCHANGED = "Nothing has been changed."
 _OLD_NORM_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
@@ -60,6 +61,10 @@ def _is_harmless(key: str, module: nn.Module) -> bool:
         return False
 
 
+def _has_any_form(name: str) -> bool:
+    return name.endswith("_extra_state") or quantized.is_settings_key(name)
+
+
 def _some(keys: list[str]) -> str:
     more = f" and {len(keys) - 3} more" if len(keys) > 3 else ""
     return ", ".join(f"'{key}'" for key in keys[:3]) + more
@@ -92,7 +97,7 @@ def _match(
         )
     for name, value in entries.items():
         stored = saved.get(bare[name])
-        if not isinstance(value, torch.Tensor) or stored is None or name.endswith("_extra_state"):
+        if not isinstance(value, torch.Tensor) or stored is None or _has_any_form(name):
             continue
         if value.is_meta:
             raise ValueError(
@@ -158,7 +163,7 @@ def load(path: str, module: nn.Module, optimizer: torch.optim.Optimizer | None) 
     with scope_over(list(module.parameters())):
         for name in [name for name in entries if name in saved]:
             value = entries[name]
-            in_place = isinstance(value, torch.Tensor) and not name.endswith("_extra_state")
+            in_place = isinstance(value, torch.Tensor) and not _has_any_form(name)
             if in_place and (has_boxes(value) or not is_sharded(value)):
                 add(saved[name], value)
             else:
@@ -166,6 +171,7 @@ def load(path: str, module: nn.Module, optimizer: torch.optim.Optimizer | None) 
         state = optimizer_load.allocate(add) if optimizer_load else {}
         _read(targets, ranks)
         with ranks.together("The weights are loaded, but perhaps not the other state."):
+            quantized.load_scales(module, entries)
             module.load_state_dict(entries)  # For its hooks and extra state. The rest is in place.
             if optimizer is not None:
                 optimizer.load_state_dict(state)

@@ -19,6 +19,10 @@ _tensor_data: Any = torch.Tensor.data
 _left = WeakIdKeyDictionary()
 
 
+def has_left(parameter: torch.Tensor) -> bool:
+    return not is_lazy(parameter) and parameter in _left
+
+
 def _fits(old: torch.Tensor | None, new: torch.Tensor) -> bool:
     form = lambda t: (t.shape, t.dtype, t.device, t.layout)
     return old is not None and not new.is_nested and form(old) == form(new)
@@ -77,7 +81,8 @@ def _sharded_type(parameter_type: type[nn.Parameter]) -> type[ShardedTensor]:
     if parameter_type is nn.Parameter:
         return ShardedTensor
     members = {"_plain_parameter_type": parameter_type}
-    sharded = type(f"Sharded{parameter_type.__name__}", (ShardedTensor, parameter_type), members)
+    # It keeps the name, by which PEFT and Transformers know a quantized weight.
+    sharded = type(parameter_type.__name__, (ShardedTensor, parameter_type), members)
     for listener in type_listeners:
         listener(sharded)
     return sharded

@@ -11,6 +11,7 @@ from torch import nn
 
 from lazyshard import _compat, _native
 from lazyshard._core import signals
+from lazyshard._module.quantized import is_packed
 from lazyshard._module.whole_tensors import must_stay_whole
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -44,7 +45,8 @@ class MixedPrecision:
 def _keeps_dtype(module: nn.Module, dtype: torch.dtype, buffer_dtype: torch.dtype | None) -> bool:
     """A batch norm's kernel wants its weights in the dtype of its statistics."""
     mean = _compat.own_buffers(module).get("running_mean")
-    return must_stay_whole(module) or (mean is not None and (buffer_dtype or mean.dtype) != dtype)
+    differs = mean is not None and (buffer_dtype or mean.dtype) != dtype
+    return differs or must_stay_whole(module) or is_packed(module)
 
 
 def uncast_ids(root: nn.Module, precision: MixedPrecision) -> set[int]:

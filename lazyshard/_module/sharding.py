@@ -10,8 +10,8 @@ from torch import nn
 
 from lazyshard import _compat, _native
 from lazyshard._core import groups
-from lazyshard._core.tensor import is_sharded, mark_sharded
-from lazyshard._module import flat_buffers, forward
+from lazyshard._core.tensor import has_left, is_sharded, mark_sharded
+from lazyshard._module import flat_buffers, forward, quantized
 from lazyshard._module.options import Options
 from lazyshard._module.precision import Casts, uncast_ids
 from lazyshard._module.specs import as_native, match_specs
@@ -101,15 +101,16 @@ class Sharding:
         native["device"] = device
         native["specs"] = {n: as_native(specs[id(p)]) for n, p in sharded.items() if id(p) in specs}
         keep_dtype = [index for index, p in enumerate(sharded.values()) if id(p) in uncast]
-        self.model_id, fallback = _native.shard_model(
-            self.grid.names,
-            self.model_id,
-            sharded,
-            keep_dtype,
-            whole.replicas,
-            whole.buffers,
-            native,
-        )
+        with quantized.keeping_aliases(root):
+            self.model_id, fallback = _native.shard_model(
+                self.grid.names,
+                self.model_id,
+                sharded,
+                keep_dtype,
+                whole.replicas,
+                whole.buffers,
+                native,
+            )
         for parameter, buffer in borrowed:
             _native.borrow_buffer(parameter, buffer)
         self.replica_ids = frozenset(map(id, replicas.values()))
@@ -122,7 +123,9 @@ class Sharding:
 
     def is_outdated(self, root: nn.Module) -> bool:
         sharded, replicas = self.split(root)
-        if not _native.needs_regrouping([*sharded.values()]) and self.replica_ids.issuperset(
+        # A frozen one that this rank alone has reshaped concerns no other.
+        shared = [p for p in sharded.values() if p.requires_grad or not has_left(p)]
+        if not _native.needs_regrouping(shared) and self.replica_ids.issuperset(
             map(id, replicas.values())
         ):
             return False

@@ -63,7 +63,14 @@ def _repr(self: torch.Tensor, *, tensor_contents: str | None = None) -> str:
 def _deepcopy(self: torch.Tensor, memo: dict[int, Any]) -> Any:
     if not self.is_leaf:
         return _originals["__deepcopy__"](self, memo)  # torch's own error.
-    plain = memo[id(self)] = _stand_in(self)
+    plain = _stand_in(self)
+    if (
+        isinstance(plain, nn.Parameter)
+        and type(plain).__deepcopy__ is not nn.Parameter.__deepcopy__
+    ):
+        memo.setdefault(id(memo), []).append(plain)  # Its id must not be used again meanwhile.
+        return plain.__deepcopy__(memo)
+    memo[id(self)] = plain
     attributes = dict(vars(plain))
     vars(plain).clear()
     if not isinstance(plain, nn.Parameter):  # A parameter's copy has its data alone.
@@ -101,6 +108,7 @@ def reading(name: str, original: Function) -> Function:
 
 def put_first_on_sharded_tensors() -> None:
     """Ahead of a parameter subclass's own, and for what torch does only for its exact types."""
-    for name in ("__deepcopy__", "__reduce_ex__", "__repr__"):
+    for name in ("__reduce_ex__", "__repr__"):
         setattr(ShardedTensor, name, getattr(torch.Tensor, name))
+    ShardedTensor.__deepcopy__ = _deepcopy  # type: ignore[method-assign,assignment]
     ShardedTensor.__format__ = _on_stand_in("__format__")  # type: ignore[method-assign]

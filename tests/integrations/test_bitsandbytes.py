@@ -1,0 +1,186 @@
+"""LoRA on a base that bitsandbytes has quantized matches the unsharded model."""
+
+import copy
+import importlib.util
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from cases.common import seeded
+from parity import averaging_by_hand
+
+import lazyshard
+from integrations.common import (
+    all_sharded,
+    assert_near,
+    assert_same,
+    on_two_ranks,
+    token_rows,
+    weights,
+)
+
+pytestmark = pytest.mark.skipif(
+    importlib.util.find_spec("bitsandbytes") is None, reason="it needs bitsandbytes"
+)
+
+KINDS = {
+    "nf4": dict(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True),
+    "fp4 in floats": dict(load_in_4bit=True, bnb_4bit_quant_storage=torch.float32),
+    "int8": dict(load_in_8bit=True),
+}
+each_kind = pytest.mark.parametrize("kind", KINDS)
+
+
+def import_bitsandbytes():
+    sys.modules.setdefault("kernels", None)  # Or it would fetch code from the Hub.
+    return importlib.import_module("bitsandbytes")
+
+
+def quantized(folder, kind, seed=0):
+    import_bitsandbytes()
+    import peft
+    import transformers
+
+    torch.manual_seed(seed)
+    folder = folder / f"base-{seed}"
+    config = transformers.LlamaConfig(
+        vocab_size=32, hidden_size=64, intermediate_size=128, num_hidden_layers=1,
+        num_attention_heads=2, attention_bias=True,
+    )  # fmt: skip
+    model = transformers.LlamaForCausalLM(config)
+    if dist.get_rank() == 0 and not folder.exists():
+        model.save_pretrained(folder)
+    dist.barrier()
+    base = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, quantization_config=transformers.BitsAndBytesConfig(**KINDS[kind]), device_map="cpu"
+    )
+    return peft.get_peft_model(base, peft.LoraConfig(r=4, target_modules=["q_proj", "up_proj"]))
+
+
+class Run:
+    def __init__(self, model):
+        self.model = model
+        trained = [p for p in model.parameters() if p.requires_grad]
+        self.optimizer = torch.optim.SGD(trained, lr=0.5, momentum=0.9)
+
+    def train(self):
+        losses = []
+        for step in range(2):
+            rows = token_rows(2, step * 7 + dist.get_rank())
+            loss = self.model.train()(rows, labels=rows).loss
+            loss.backward()
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+            losses.append(loss.detach())
+        return losses
+
+    def train_by_hand(self):
+        with averaging_by_hand([self.model]):
+            return self.train()
+
+
+@torch.no_grad()
+def logits(model):
+    return model.eval()(token_rows(2)).logits
+
+
+def bytes_of(model):
+    return {name: t.clone().view(-1).view(torch.uint8) for name, t in model.state_dict().items()}
+
+
+def packed_tensors(model):
+    layers = [m for m in model.modules() if type(m).__name__ in ("Linear4bit", "Linear8bitLt")]
+    kept = [getattr(getattr(layer, "state", None), "CB", None) for layer in layers]
+    return [layer.weight for layer in layers] + [tensor for tensor in kept if tensor is not None]
+
+
+@each_kind
+@on_two_ranks
+def test_it_trains_at_half_the_bytes_and_then_merges(folder, *, kind):
+    plain = Run(quantized(folder, kind))
+    sharded = Run(lazyshard.shard(quantized(folder, kind)))
+    assert_near(sharded.train(), plain.train_by_hand())
+    assert all(map(lazyshard.is_sharded, packed_tensors(sharded.model)))
+    stats = lazyshard.stats(sharded.model)
+    assert 2 * stats.shard_bytes == sum(p.nbytes for p in plain.model.parameters())
+    assert stats.private_bytes == 0
+    assert_near(logits(copy.deepcopy(sharded.model)), logits(copy.deepcopy(plain.model)))
+    assert_near(logits(sharded.model.merge_and_unload()), logits(plain.model.merge_and_unload()))
+
+
+@each_kind
+@on_two_ranks
+def test_one_rank_evaluates_and_training_goes_on(folder, *, kind):
+    """On some CPUs an evaluation repacks 4-bit weights, and only `state_dict` undoes that."""
+    plain = Run(quantized(folder, kind))
+    sharded = Run(lazyshard.shard(quantized(folder, kind)))
+    reference = lazyshard.shard(quantized(folder, kind).requires_grad_(False))
+    if dist.get_rank() == 0:
+        assert_near([logits(sharded.model), logits(reference)], [logits(plain.model)] * 2)
+        assert_same(bytes_of(sharded.model), bytes_of(plain.model))
+    assert_near(sharded.train(), plain.train_by_hand())
+    assert all(map(lazyshard.is_sharded, packed_tensors(sharded.model)))
+    assert lazyshard.stats(sharded.model).private_bytes == 0
+
+
+@each_kind
+@on_two_ranks
+def test_a_checkpoint_brings_the_scales_with_the_weights(folder, *, kind):
+    saved = Run(lazyshard.shard(quantized(folder, kind)))
+    saved.train()
+    lazyshard.save(folder / "saved", saved.model, saved.optimizer)
+    alone, _ = dist.new_subgroups(1)
+    resumed = Run(lazyshard.shard(quantized(folder, kind, seed=1)))
+    smaller = lazyshard.shard(quantized(folder, kind, seed=2), group=alone)
+    lazyshard.load(folder / "saved", resumed.model, resumed.optimizer)
+    lazyshard.load(folder / "saved", smaller)
+    assert_near(logits(smaller), logits(copy.deepcopy(saved.model)))
+    assert_near(resumed.train(), saved.train())
+
+
+@each_kind
+@on_two_ranks
+def test_mixed_precision_leaves_the_packed_bytes_alone(folder, *, kind):
+    precision = lazyshard.MixedPrecision(torch.bfloat16)
+    sharded = Run(lazyshard.shard(quantized(folder, kind), mixed_precision=precision))
+    expected = Run(quantized(folder, kind)).train_by_hand()
+    assert_near(sharded.train(), expected, atol=1e-2)
+
+
+@each_kind
+@on_two_ranks
+def test_unshard_leaves_nothing_sharded(folder, *, kind):
+    plain, model = quantized(folder, kind), quantized(folder, kind)
+    model.train()(token_rows(2))  # An 8-bit layer moves its weight's alias at its first forward.
+    assert all(map(lazyshard.is_sharded, packed_tensors(lazyshard.shard(model))))
+    assert_near(logits(lazyshard.unshard(model)), logits(plain))
+    assert not any(map(lazyshard.is_sharded, packed_tensors(model)))
+
+
+@pytest.mark.parametrize("name", ["AdamW8bit", "PagedAdamW8bit", "Lion8bit", "AdamW32bit"])
+@on_two_ranks
+def test_a_low_bit_optimizer_whose_blocks_straddle_the_shards(folder, *, name):
+    def start(wrap):
+        torch.manual_seed(0)
+        model = wrap(torch.nn.Sequential(torch.nn.Linear(75, 61), torch.nn.Linear(61, 3)))
+        return model, getattr(import_bitsandbytes().optim, name)(model.parameters(), lr=0.01)
+
+    def train(model, optimizer):
+        for step in range(3):
+            x = torch.randn(4, 75, generator=seeded(step * 2 + dist.get_rank()))
+            model(x).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return weights(model)
+
+    plain, sharded, resumed = start(lambda m: m), start(lazyshard.shard), start(lazyshard.shard)
+    with averaging_by_hand(plain[:1]):
+        expected = train(*plain), train(*plain)
+    assert_near(train(*sharded), expected[0])
+    lazyshard.save(folder, *sharded)
+    lazyshard.load(folder, *resumed)
+    assert_near(train(*resumed), expected[1])
+    for model, optimizer in sharded, resumed:
+        assert all_sharded(state["state1"] for state in optimizer.state.values())
+        assert lazyshard.stats(model).private_bytes == 0
