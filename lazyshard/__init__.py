@@ -12,14 +12,14 @@ if not _library.is_tool_starting():
 
     from lazyshard._api.averaging import PeriodicModelAverager
     from lazyshard._api.model import shard, unshard
-    from lazyshard._api.single_tensors import shard_tensor
+    from lazyshard._api.single_tensors import full_tensor, is_sharded, local_shard, shard_tensor
     from lazyshard._api.stats import Stats, stats
     from lazyshard._api.summary import summary
     from lazyshard._checkpoint import load, save
     from lazyshard._core.inputs import to_device
     from lazyshard._core.placement import ChunkShardingSpec, RemoteDevice, ShardMetadata
     from lazyshard._core.scopes import collective, gathered
-    from lazyshard._core.tensor import ShardedTensor, full_tensor, is_sharded, local_shard
+    from lazyshard._core.tensor import ShardedTensor
     from lazyshard._ddp.wrapper import DistributedDataParallel
     from lazyshard._module.early_steps import step_in_backward
     from lazyshard._module.no_sync import no_sync

@@ -1,5 +1,6 @@
 """The private torch names that the package reads. Those that it replaces are in `_patches`."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -62,6 +63,38 @@ def group_name(group: torch.distributed.ProcessGroup) -> str:
 def flattened(mesh: DeviceMesh) -> DeviceMesh:
     """Collective. A 1-D mesh of the same ranks."""
     return mesh._flatten(None if mesh.mesh_dim_names else "lazyshard")
+
+
+def without_modes() -> Any:
+    """A context in which ops reach no dispatch mode, but a subclass still runs them."""
+    return torch.utils._python_dispatch._disable_current_modes()
+
+
+def is_dtensor(value: object) -> bool:
+    """Its module is slow to import, and a program that has one has done so."""
+    return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+
+
+def local_of(dtensor: Any) -> torch.Tensor:
+    """The very object, where `to_local` gives a view."""
+    local: torch.Tensor = dtensor._local_tensor
+    return local
+
+
+def dtensor_like(dtensor: Any, local: torch.Tensor) -> torch.Tensor:
+    """One that is placed as `dtensor` is, around the very object `local`. It runs no op."""
+    spec = dtensor._spec
+    if spec.tensor_meta.dtype != local.dtype:
+        meta = spec.tensor_meta._replace(dtype=local.dtype)
+        spec = spec.shallow_copy_with_tensor_meta(meta)
+    like: torch.Tensor = type(dtensor)(local, spec, requires_grad=False)
+    return like
+
+
+def chunk_under(placement: Any, tensor: torch.Tensor, count: int, index: int) -> torch.Tensor:
+    """What that rank of `count` gets of `tensor`. A strided placement gives it several runs."""
+    chunk: torch.Tensor = placement._split_tensor(tensor, count, with_padding=False)[0][index]
+    return chunk
 
 
 def is_remote_device(value: object) -> bool:

@@ -107,12 +107,18 @@ refuse_private: Callable[[Tensors, int, str], None] = _op("_refuse_private")
 take_first_values: Callable[[Tensors], None] = _op("_take_first_values")
 borrow_buffer: Callable[[Tensor, Tensor], None] = _op("_borrow_buffer")
 match_state: Callable[[Tensor, Tensor], bool] = _op("_match_state")
+shard_beside: Callable[[Tensor, Tensor], None] = _op("_shard_beside")
 hash_of_values: Callable[[Tensors], int | None] = _op("_hash_of_values")
 vouch_for_operands: Callable[[int | None], None] = _op("_vouch_for_operands")
 note_forward: Callable[[Tensors], None] = _op("_note_forward")
 check_initialized: Callable[[Tensor], None] = _op("_check_initialized")
 begin_overwrite: Callable[[Tensors, Sequence[float], Tensors], None] = _op("_begin_overwrite")
 end_overwrite: Callable[[Tensors, list[bool], bool], list[bool]] = _op("_end_overwrite")
+
+# Wrappers: csrc/runtime/reduce/wrappers.h.
+set_wrappers: Callable[[Tensors, Tensors], None] = _op("_set_wrappers")
+set_grads: Callable[[Tensors, Sequence[Tensor | None]], None] = _op("_set_grads")
+attach_forward_cast: Callable[[Tensor, Tensor], None] = _op("_attach_forward_cast")
 
 # Guards, by handle: csrc/runtime/guards/.
 hold_summon: Callable[[Tensors, list[str], bool, bool, bool, bool], int] = _op("_hold_summon")
@@ -164,7 +170,7 @@ parse_remote_device: Callable[[str], tuple[str, str | None, int | None, torch.de
 _kernels = torch.library.Library("lazyshard", "IMPL")
 
 
-def provide(name: str, kernel: Callable[..., None]) -> None:
+def provide(name: str, kernel: Callable[..., Any]) -> None:
     """Gives the native library a function to call back."""
     _kernels.impl(name, kernel, "CompositeImplicitAutograd")
 

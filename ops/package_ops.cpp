@@ -9,7 +9,9 @@
 #include "csrc/runtime/guards/gathered.h"
 #include "csrc/runtime/guards/summon.h"
 #include "csrc/runtime/initialization.h"
+#include "csrc/runtime/reduce/forward_casts.h"
 #include "csrc/runtime/reduce/reach.h"
+#include "csrc/runtime/reduce/wrappers.h"
 #include "csrc/runtime/registry.h"
 #include "csrc/runtime/scopes.h"
 #include "csrc/runtime/setup/native_models.h"
@@ -60,12 +62,13 @@ c10::List<bool> end_overwrite_op(at::TensorList tensors, const c10::List<bool>& 
 }
 
 // Calls the package's own kernel for `name`, past any mode. Python takes it away when it exits.
-void call_package(const char* name, c10::IValue argument) {
+torch::jit::Stack call_package(const char* name, torch::jit::Stack stack) {
   constexpr auto kKey = c10::DispatchKey::CompositeImplicitAutograd;
   const c10::OperatorHandle op = c10::Dispatcher::singleton().findSchemaOrThrow(name, "");
-  if (torch::jit::Stack stack{std::move(argument)}; op.hasKernelForDispatchKey(kKey)) {
+  if (op.hasKernelForDispatchKey(kKey)) {
     op.callBoxedForDispatchKey(kKey, stack);
   }
+  return stack;
 }
 
 Backward::Set set_of(at::TensorList tensors) {
@@ -83,10 +86,17 @@ std::tuple<bool, bool, bool, bool, std::vector<at::Tensor>> find_reach_op(at::Te
 
 void begin_backward_op(at::TensorList roots, at::TensorList local, at::TensorList stepped,
                        bool is_alone, bool is_uneven) {
-  const auto step = [](const std::vector<at::Tensor>& ready) {
-    call_package("lazyshard::_step_parameters", ready);
+  const auto wrap = [](const std::vector<at::Tensor>& parameters) {
+    call_package("lazyshard::_wrap_gradients", {parameters});
   };
-  begin_backward({roots, set_of(local), set_of(stepped), step, is_alone, is_uneven});
+  const auto unwrap = [](const at::Tensor& wrapper, const at::Tensor& grad) {
+    return call_package("lazyshard::_unwrap_gradient", {wrapper, grad}).back().toTensor();
+  };
+  const auto step = [wrap](const std::vector<at::Tensor>& ready) {
+    wrap(ready);
+    call_package("lazyshard::_step_parameters", {ready});
+  };
+  begin_backward({roots, set_of(local), set_of(stepped), step, is_alone, is_uneven, unwrap, wrap});
 }
 
 // Settings on a device are compared later, as the operands of writes.
@@ -110,7 +120,7 @@ bool enter_step_op(at::TensorList parameters, at::TensorList states, c10::IntArr
 
 void watch_for_interrupts_op(bool watch) {
   const InterruptCheck check = [](bool signalled) {
-    call_package("lazyshard::_check_interrupt", signalled);
+    call_package("lazyshard::_check_interrupt", {signalled});
   };
   set_interrupt_check(watch ? check : nullptr);
 }
@@ -145,6 +155,15 @@ TORCH_LIBRARY_FRAGMENT(lazyshard, m) {
   m.def("_take_first_values", &take_first_values);
   m.def("_borrow_buffer", &borrow_buffer);
   m.def("_match_state", &match_state);
+  m.def("_shard_beside", &shard_beside);
+  m.def("_attach_forward_cast", &attach_forward_cast);
+  m.def("_set_wrappers", &set_wrappers);
+  m.def(
+      "_set_grads", +[](at::TensorList tensors, const c10::List<std::optional<at::Tensor>>& grads) {
+        for (size_t index = 0; index < tensors.size(); ++index) {  // Of any dtype.
+          tensors[index].mutable_grad() = grads.get(index).value_or(at::Tensor());
+        }
+      });
   m.def("_hash_of_values", &hash_of_values);
   m.def("_vouch_for_operands", &vouch_for_operands);
   m.def("_note_forward", &note_forward);
@@ -199,7 +218,9 @@ TORCH_LIBRARY_FRAGMENT(lazyshard, m) {
   m.def("_leave", &leave_contexts);
   m.def("_register_kernels", &register_kernels);
 
-  // The package gives these two their kernels.
+  // The package gives these their kernels.
+  m.def("_unwrap_gradient(Tensor wrapper, Tensor grad) -> Tensor");
+  m.def("_wrap_gradients(Tensor[] parameters) -> ()");
   m.def("_step_parameters(Tensor[] parameters) -> ()");
   m.def("_check_interrupt(bool signalled) -> ()");
   m.def("_watch_for_interrupts", &watch_for_interrupts_op);

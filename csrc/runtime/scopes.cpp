@@ -212,9 +212,8 @@ void end_backward(bool completed) {
   open_passes.pop_back();
   try {
     for_all(passes, [&](const auto& pass) { pass->finish(completed); });
-    for (const auto& pass : passes) {
-      pass->run_hooks();
-    }
+    std::ranges::for_each(passes, &BackwardPass::wrap_gradients);
+    std::ranges::for_each(passes, &BackwardPass::run_hooks);
   } catch (...) {
     resume_scopes(false);
     if (completed) {  // Otherwise the backward's own error says more.

@@ -59,13 +59,17 @@ void after_collective(const c10d::ProcessGroup& group, std::string_view op, bool
 // One outermost backward(), as the program describes it.
 struct Backward {
   using Set = std::unordered_set<const c10::TensorImpl*>;
+  using Visit = std::function<void(const std::vector<at::Tensor>& parameters)>;
+  using Unwrap = std::function<at::Tensor(const at::Tensor& wrapper, const at::Tensor& grad)>;
 
   c10::ArrayRef<at::Tensor> roots;
   Set local{};    // Parameters under no_sync, whose gradients stay dense and this rank's own.
   Set stepped{};  // Parameters that `step` may update, and free the gradients of, along the way.
-  std::function<void(const std::vector<at::Tensor>&)> step{};
+  Visit step{};
   bool is_alone = false;   // It averages nothing, and waits for nobody.
   bool is_uneven = false;  // Some ranks have joined, and will neither clip nor step.
+  Unwrap unwrap{};         // A wrapper's gradient as its carrier's. See Note [Wrappers].
+  Visit wrap{};            // Moves the carriers' `.grad` to these wrappers.
 };
 
 // A BackwardPass on every context that has parameters, unless it is alone. One thread at a time.

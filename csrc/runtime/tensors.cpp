@@ -388,4 +388,18 @@ bool match_state(const at::Tensor& parameter, const at::Tensor& state) {
   return true;
 }
 
+void shard_beside(const at::Tensor& parameter, const at::Tensor& state) {
+  ShardedStorage* storage = ShardedStorage::of(parameter);
+  if (storage == nullptr || storage->is_private() || !storage->context().in_scope() ||
+      !is_ordinary(state) || source_of(state) != nullptr || !state.is_contiguous() ||
+      state.device() != parameter.device() || state.storage().nbytes() > state.nbytes()) {
+    return;
+  }
+  const NoDispatchGuard hidden;
+  if (agrees_on_value(storage, "the sharding of state", state, /*replaces=*/false)) {
+    const ChunkLayout layout(state.numel(), storage->context().size());
+    rebind(state, keep_own_part(*storage, state, layout, derived_name(storage->shard().name)));
+  }
+}
+
 }  // namespace lazyshard

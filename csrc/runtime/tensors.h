@@ -57,6 +57,8 @@ void unshard_gradient(const at::Tensor& tensor);
 // Shards optimizer state that has its sharded parameter's shape. False if the ranks'
 // differ, and then it stays as it is.
 bool match_state(const at::Tensor& parameter, const at::Tensor& state);
+// The same inside a collective scope, for plain state of any shape, such as packed codes.
+void shard_beside(const at::Tensor& parameter, const at::Tensor& state);
 
 // Equal on all ranks if they have written the same values to `tensors`. Nothing unless all of those
 // are whole gradients that every rank has just been given, and are stored together.

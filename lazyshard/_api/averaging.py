@@ -9,7 +9,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from lazyshard import _native
-from lazyshard._core import groups
+from lazyshard._core import groups, wrappers
 from lazyshard._core.scopes import overwriting
 from lazyshard._core.tensor import is_sharded
 
@@ -70,7 +70,7 @@ class PeriodicModelAverager:
         if due and dist.is_initialized():
             items = params.parameters() if isinstance(params, nn.Module) else params
             listed = [p for i in items for p in (i["params"] if isinstance(i, dict) else [i])]
-            self._average([p for p in dict.fromkeys(listed) if p.requires_grad])
+            self._average(wrappers.inner(p for p in dict.fromkeys(listed) if p.requires_grad))
         self.step += 1
 
     def _twins(self, sharded: list[torch.Tensor], group: dist.ProcessGroup) -> dist.ProcessGroup:

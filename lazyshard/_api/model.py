@@ -10,10 +10,10 @@ import torch
 from torch import nn
 
 from lazyshard import _native
-from lazyshard._core import groups
+from lazyshard._core import groups, wrappers
 from lazyshard._core.placement import ChunkShardingSpec
 from lazyshard._core.tensor import mark_plain
-from lazyshard._module import forward, gates, other_wrappers, quantized, registry
+from lazyshard._module import forward, gates, nesting, other_wrappers, quantized, registry, wrapped
 from lazyshard._module.options import (
     Ignored,
     as_device,
@@ -38,6 +38,17 @@ def _likely_device(module: nn.Module, device: Any) -> torch.device:
     return next((p.device for p in module.parameters() if not p.is_meta), torch.device("cpu"))
 
 
+def _parts_apart(root: nn.Module, outer: Sharding) -> list[tuple[nn.Module, Sharding, float]]:
+    """The sharded parts that stay as they are, each with the factor for its gradients."""
+    ignored, parts = outer.ignored_ids(), []
+    for part, own in registry.inside(root):
+        if ignored.issuperset(map(id, part.parameters())):
+            parts.append((part, own, 1.0))
+        elif own.grid != outer.grid and own.grid.row[0]:
+            parts.append((part, own, len(own.grid.ranks) / len(outer.grid.ranks)))
+    return parts
+
+
 def shard(
     module: M,
     *,
@@ -54,7 +65,9 @@ def shard(
 ) -> M:
     """Leaves each rank with its share of the parameters, gradients and optimizer state, in place.
 
-    Every rank must call it, and starts from rank 0's parameters and buffers.
+    Every rank must call it, and starts from rank 0's parameters and buffers. Of a DTensor or a
+    quantized weight it shards the inner tensors. A part that is already sharded over another
+    group, as experts are, stays so.
 
     Args:
         module: The model. It is also the result.
@@ -94,20 +107,31 @@ def shard(
         target = None if device is None else as_device(device)
         ignored = ignored_items(module, ignore)
         check_specs(module, options.specs)
+        sharding = Sharding(
+            grid=grid,
+            options=options,
+            ignored_tensors=[item for item in ignored if isinstance(item, torch.Tensor)],
+            ignored_modules=weakref.WeakSet(i for i in ignored if isinstance(i, nn.Module)),
+        )
+        parts = _parts_apart(module, sharding)
+        sharding.ignored_modules.update(part for part, *_ in parts)
         alike.update(
             strategy=options.native["strategy"],
             device=target and target.type,
             mixed_precision=options.precision,
             cpu_offload=cpu_offload,
         )
-    sharding = Sharding(
-        grid=groups.as_one_row(group, grid) if options.native["strategy"] == "no_shard" else grid,
-        options=options,
-        ignored_tensors=[item for item in ignored if isinstance(item, torch.Tensor)],
-        ignored_modules=weakref.WeakSet(item for item in ignored if isinstance(item, nn.Module)),
-    )
+        alike.update(wrapped.check(sharding.split(module)[0], grid, target))
+    if options.native["strategy"] == "no_shard":
+        sharding.grid = groups.as_one_row(group, grid)
     sharding.start(module, target)
     registry.remember(module, sharding)
+    for part, own, factor in parts:
+        forward.restore(part)
+        forward.adapt(part, own.policy)
+        registry.remember(part, own)
+        if factor < 1:
+            nesting.scale_gradients(part, factor)
     gates.remove(module)
     pointer_users.adapt(module)
     return module
@@ -121,11 +145,12 @@ def unshard(module: M) -> M:
     """
     check_module("unshard", module)
     parameters = list(module.parameters())
-    with quantized.keeping_aliases(module):
-        _native.unshard(parameters)
+    with quantized.keeping_aliases(module), wrappers.gradients_on_carriers(parameters):
+        _native.unshard(wrappers.inner(parameters))
     for parameter in parameters:
         mark_plain(parameter)
     forward.restore(module)
+    nesting.remove(module)
     registry.forget(module)
     registry.leave_alone(module)
     return module

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from lazyshard import _native
+from lazyshard._core import wrappers
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -56,4 +57,5 @@ def stats(module: nn.Module | torch.Tensor) -> Stats:
             f"lazyshard: stats takes a module or a tensor, not {type(module).__name__}."
         )
     tensors = list(module.parameters()) if isinstance(module, nn.Module) else [module]
-    return Stats(**_native.stats(tensors))
+    with wrappers.gradients_on_carriers(tensors):
+        return Stats(**_native.stats(wrappers.inner(tensors)))

@@ -8,6 +8,7 @@ from torch import nn
 
 from lazyshard import _native
 from lazyshard._api.stats import Stats, stats
+from lazyshard._core import wrappers
 from lazyshard._module import options, registry
 from lazyshard._module.sharding import Sharding
 
@@ -61,7 +62,7 @@ def summary(module: nn.Module) -> str:
     """How the model is sharded and what that has cost this rank, with advice if it mostly waits."""
     options.check_module("summary", module)
     sharding = registry.sharding_of(module)
-    parameters = list(module.parameters())
+    parameters = wrappers.inner(module.parameters())
     names, transports, sizes = _native.units_of(parameters)
     if sharding is None or not names:
         return f"This {type(module).__name__} is not sharded."

@@ -1,15 +1,17 @@
 """Makes a step of saving or loading fail on every rank if it fails on one."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
-from lazyshard import _native
-from lazyshard._core import groups
+from lazyshard import _compat, _native
+from lazyshard._core import groups, wrappers
 from lazyshard._core.tensor import is_sharded
 
 _KINDS = FileNotFoundError, OSError, ValueError, RuntimeError
@@ -29,13 +31,15 @@ def identity_of_file(path: Path) -> str:
 
 
 def check_same_values(
-    sharded: list[torch.Tensor], source: str, read_wholes: Callable[[], Iterable[torch.Tensor]]
+    sharded: list[torch.Tensor],
+    source: str,
+    read_wholes: Callable[[], Iterable[torch.Tensor]],
+    first_text: Callable[[str], str],
 ) -> None:
     """Collective. Raises unless the ranks are about to load the same values into `sharded`.
 
     Equal `source` texts prove that. Otherwise each rank reads the tensors whole, to compare them.
     """
-    first_text = lambda text: _native.first_text(sharded[0], "a load", text)
     if not first_text("differs" if first_text(source) != source else ""):
         return
     prints, rank = [], groups.global_rank()
@@ -57,35 +61,58 @@ def check_same_values(
         raise ValueError(f"lazyshard: {problem}. Nothing has been changed.")
 
 
+def _gathered_first(group: dist.ProcessGroup | None, text: str) -> str:
+    texts = [text] * dist.get_world_size(group)
+    dist.all_gather_object(texts, text, group)
+    return next(filter(None, texts), "")
+
+
 class Ranks:
-    """Those that a model is sharded over. For a plain model, this rank alone or the whole job."""
+    """Those that have parts of a model. For a plain model, this rank alone or the whole job.
+
+    They are joined along several axes if it has DTensors, or parts with a group of their own.
+    """
 
     def __init__(self, module: nn.Module, function: str, whole_job: bool) -> None:
         self._function = function
-        self._anchor = next((p for p in module.parameters() if is_sharded(p)), None)
-        self._whole_job = whole_job and dist.is_initialized()
-        if self._anchor is None:
-            self.is_first = self.in_first_row = not self._whole_job or dist.get_rank() == 0
-        else:
-            self.is_first = _native.is_first_rank(self._anchor)
-            first = self.first_text(str(groups.global_rank()) if self.is_first else "")
-            self.in_first_row = int(first) in _native.row_of(self._anchor)
+        anchors: dict[tuple[int, ...], torch.Tensor] = {}  # One sharded tensor for each row.
+        for tensor in filter(is_sharded, wrappers.inner(module.parameters())):
+            anchors.setdefault(tuple(_native.row_of(tensor)), tensor)
+        self._axes = [functools.partial(_native.first_text, t, function) for t in anchors.values()]
+        self._first_rows = {
+            row
+            for (row, anchor), axis in zip(anchors.items(), self._axes)
+            if int(axis(str(groups.global_rank()) * _native.is_first_rank(anchor))) in row
+        }
+        self._rows = list(anchors)
+        meshes = {p.device_mesh: None for p in module.parameters() if _compat.is_dtensor(p)}  # type: ignore[attr-defined]
+        others: list[Any] = [group for mesh in meshes for group in mesh.get_all_groups()]
+        if whole_job and dist.is_initialized() and not anchors and not others:
+            others = [None]
+        self._axes += [functools.partial(_gathered_first, g) for g in dict.fromkeys(others)]
+        self.is_first = self.first_text(rank := str(groups.global_rank())) == rank
+        self.has_several_axes = len(self._axes) > 1
+        self.may_write = self.is_first or bool(self._first_rows or meshes)
 
     def row(self) -> list[int]:
-        """The ranks that split each tensor with this one."""
-        if self._anchor is None:
-            return [groups.global_rank()]
-        return list(_native.row_of(self._anchor))
+        """The ranks that split the first sharded tensor with this one."""
+        return list(self._rows[0]) if self._rows else [groups.global_rank()]
+
+    def writes(self, sharded: torch.Tensor) -> bool | None:
+        """Whether this rank is in the first of the rows that have it. None if another model's."""
+        row = tuple(_native.row_of(sharded))
+        return row in self._first_rows if row in self._rows else None
 
     def first_text(self, text: str) -> str:
         """Collective. The text of the lowest rank that has one."""
-        if self._anchor is not None:
-            escaped = text.encode(errors="backslashreplace").decode()
-            return str(_native.first_text(self._anchor, self._function, escaped))
-        texts = [text] * (dist.get_world_size() if self._whole_job else 1)
-        if self._whole_job:
-            dist.all_gather_object(texts, text)
-        return next(filter(None, texts), "")
+        text = text.encode(errors="backslashreplace").decode()
+        for axis in self._axes:
+            text = axis(text)
+        return text
+
+    def are_alike(self, text: str) -> bool:
+        """Collective."""
+        return not self.first_text("!" * (self.first_text(text) != text))
 
     @contextlib.contextmanager
     def together(self, outcome: str) -> Iterator[None]:

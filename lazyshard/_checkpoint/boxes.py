@@ -1,6 +1,7 @@
 """A rank's elements of a tensor, as the rectangular boxes that checkpoint formats speak of."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -9,8 +10,10 @@ import torch
 import torch.distributed as dist
 
 from lazyshard import _compat, _native
+from lazyshard._checkpoint.placements import Run, runs_of
 from lazyshard._core.scopes import overwriting
 from lazyshard._core.tensor import is_sharded
+from lazyshard._core.wrappers import is_wrapper, peeled
 
 _being_loaded: dict[int, bool] = {}  # By storage: whether this rank has begun to write to it.
 
@@ -54,13 +57,30 @@ def has_boxes(tensor: object) -> bool:
     """False for a plain tensor, and for a view that shows a sharded one in part or reshaped."""
     if not isinstance(tensor, torch.Tensor):
         return False
-    return is_sharded(tensor) and bool(_native.local_place(tensor))
+    if is_sharded(local := peeled(tensor)):
+        return bool(_native.local_place(local))
+    return _compat.is_dtensor(tensor) and not is_wrapper(local)
+
+
+def _placed(box: Box, runs: Sequence[Run]) -> Iterator[Box]:
+    """What one run in each dimension has of a local tensor's box, as a box of the DTensor."""
+    offsets, data = [], box.data
+    for dim, (start, run) in enumerate(zip(box.offsets, runs)):
+        begin, end = max(start, run.local), min(start + data.size(dim), run.local + run.length)
+        if begin >= end:
+            return
+        offsets.append(begin - run.local + run.whole)
+        data = data.narrow(dim, begin - start, end - begin)
+    yield Box(tuple(offsets), data, box.owner)
 
 
 def boxes_of(tensor: torch.Tensor) -> list[Box]:
     """A plain tensor is one box. So is an empty one, which would otherwise go unlisted."""
     origin = (0,) * tensor.dim()
-    if not has_boxes(tensor):
+    if _compat.is_dtensor(tensor) and tensor.numel():
+        pairs = itertools.product(boxes_of(peeled(tensor)), itertools.product(*runs_of(tensor)))
+        return [part for box, runs in pairs for part in _placed(box, runs)]
+    if not has_boxes(tensor := peeled(tensor)):
         return [Box(origin, tensor.detach())]
     dim, begin = _native.local_place(tensor)
     owner = _compat.storage_id(tensor)

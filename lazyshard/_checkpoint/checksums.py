@@ -27,7 +27,7 @@ def crc_of(path: Path, offset: int = 0, length: int | None = None) -> int:
     return crc
 
 
-def _name_of(piece: Any) -> str:
+def name_of(piece: Any) -> str:
     return f"{piece.fqn}{list(piece.offset or ())}"
 
 
@@ -37,7 +37,7 @@ def _crc_of_piece(folder: Path, metadata: Any, piece: Any) -> tuple[Path, int]:
 
 
 def compute(folder: Path, metadata: Any) -> dict[str, int]:
-    return {_name_of(p): _crc_of_piece(folder, metadata, p)[1] for p in metadata.storage_data}
+    return {name_of(p): _crc_of_piece(folder, metadata, p)[1] for p in metadata.storage_data}
 
 
 def encode(pieces: dict[str, int], index: bytes) -> bytes:
@@ -63,4 +63,4 @@ class Checksums:
 
     def check(self, pieces: Iterable[Any]) -> None:
         for piece in pieces if self._sums is not None else ():
-            self._compare(_name_of(piece), *_crc_of_piece(self._folder, self._metadata, piece))
+            self._compare(name_of(piece), *_crc_of_piece(self._folder, self._metadata, piece))

@@ -1,7 +1,7 @@
 """`load`: finds the model in a checkpoint, checks that it fits, and only then reads it."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +10,14 @@ import torch.distributed as dist
 from torch import nn
 
 from lazyshard import _compat, _native
-from lazyshard._checkpoint import sources
+from lazyshard._checkpoint import packed, sources
 from lazyshard._checkpoint.agreement import Ranks, check_same_values
 from lazyshard._checkpoint.boxes import has_boxes, loading
 from lazyshard._checkpoint.optimizers import OptimizerLoad
 from lazyshard._checkpoint.stored import Stored, allocate_whole, by_source, read_whole
 from lazyshard._core.names import canonical
 from lazyshard._core.scopes import scope_over
-from lazyshard._core.tensor import is_sharded
+from lazyshard._core.wrappers import holds_shards, inner, peeled
 from lazyshard._module import quantized
 
 _UNCHANGED = "Nothing has been changed."
@@ -74,17 +74,30 @@ def _identity(value: Any) -> Any:
     """Equal for tied entries."""
     if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
         return object()
-    return _compat.view_id(value)
+    return _compat.view_id(inner([value])[0])
+
+
+def _find_model(tree: dict[Any, Any], module: nn.Module, keys: Iterable[str]) -> dict[str, Any]:
+    wanted = set(canonical(keys).values())
+    options = [named for saved in _state_dicts(tree) for named in _spellings(saved, module)]
+    return max(options, key=lambda named: len(wanted & named.keys()), default={})
+
+
+def _as_stored(entries: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
+    """A quantized weight's inner tensors in place of it, unless it was saved as one tensor."""
+    flat: dict[str, Any] = {}
+    for name, bare in canonical(entries).items():
+        entry = {name: entries[name]}
+        flat |= entry if bare in saved else packed.flattened(entry)
+    return flat
 
 
 def _match(
-    tree: dict[Any, Any], module: nn.Module, entries: dict[str, Any], path: Path
+    saved: dict[str, Any], module: nn.Module, entries: dict[str, Any], path: Path
 ) -> dict[str, Any]:
     """What the checkpoint has for each entry of the model's state dict. Tied ones get it once."""
     bare = canonical(entries)
     wanted = set(bare.values())
-    options = [named for saved in _state_dicts(tree) for named in _spellings(saved, module)]
-    saved = max(options, key=lambda named: len(wanted & named.keys()), default={})
     identities = {name: _identity(value) for name, value in entries.items()}
     first_names = {identities[name]: name for name in reversed(entries) if bare[name] in saved}
     missing = [bare[name] for name in entries if identities[name] not in first_names]
@@ -114,14 +127,15 @@ def _match(
 
 def _read(targets: list[tuple[Stored, torch.Tensor]], ranks: Ranks) -> None:
     """Checks all that it can, then fills the sharded targets, and then the plain ones."""
-    in_parts = [(stored, tensor) for stored, tensor in targets if is_sharded(tensor)]
-    plain = [(stored, tensor) for stored, tensor in targets if not is_sharded(tensor)]
-    sharded = [tensor for _, tensor in in_parts]
+    in_parts = [(stored, tensor) for stored, tensor in targets if holds_shards(tensor)]
+    plain = [(stored, tensor) for stored, tensor in targets if not holds_shards(tensor)]
+    sharded = [peeled(tensor) for _, tensor in in_parts]
     outcome, changed = _UNCHANGED, []
     if sharded:
         with ranks.together(_UNCHANGED):
             identity = " ".join(source.identity() for source in by_source(in_parts))
-        check_same_values(sharded, identity, lambda: (read_whole(s) for s, _ in in_parts))
+        wholes = lambda: (read_whole(stored) for stored, _ in in_parts)
+        check_same_values(sharded, identity, wholes, ranks.first_text)
     try:
         with loading(sharded) as changed:
             with ranks.together(""):
@@ -151,7 +165,9 @@ def load(path: str, module: nn.Module, optimizer: torch.optim.Optimizer | None) 
     with ranks.together(_UNCHANGED):
         tree = sources.open_tree(location)
         entries = module.state_dict()
-        saved = _match(tree, module, entries, location)
+        saved = _find_model(tree, module, entries | packed.flattened(entries))
+        flat = _as_stored(entries, saved)
+        saved = _match(saved, module, flat, location)
         optimizer_load = None if optimizer is None else OptimizerLoad(tree, module, optimizer)
 
     targets: list[tuple[Stored, torch.Tensor]] = []
@@ -161,10 +177,10 @@ def load(path: str, module: nn.Module, optimizer: torch.optim.Optimizer | None) 
         return tensor
 
     with scope_over(list(module.parameters())):
-        for name in [name for name in entries if name in saved]:
-            value = entries[name]
+        for name in [name for name in flat if name in saved]:
+            value = flat[name]
             in_place = isinstance(value, torch.Tensor) and not _has_any_form(name)
-            if in_place and (has_boxes(value) or not is_sharded(value)):
+            if in_place and (has_boxes(value) or not holds_shards(value)):
                 add(saved[name], value)
             else:
                 entries[name] = allocate_whole(saved[name], add)

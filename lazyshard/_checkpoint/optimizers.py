@@ -6,10 +6,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from lazyshard._checkpoint.stored import Add, Stored, allocate_whole
+from lazyshard import _compat
+from lazyshard._checkpoint import packed
+from lazyshard._checkpoint.boxes import has_boxes
+from lazyshard._checkpoint.stored import Add, Stored, allocate_whole, map_tree
+from lazyshard._core import wrappers
 from lazyshard._core.names import canonical, unwrapped
 from lazyshard._core.parameter_groups import parameters_of
 from lazyshard._core.tensor import is_sharded
+from lazyshard._module import quantized
 
 _NOT_SETTINGS = {"params", "param_names"}
 
@@ -34,12 +39,12 @@ def _names_of(module: nn.Module, optimizer: torch.optim.Optimizer) -> list[list[
 
 def state_by_name(module: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
     names = [aliases[0] for aliases in _names_of(module, optimizer)]
-    packed = optimizer.state_dict()
+    numbered = map_tree(optimizer.state_dict(), torch.Tensor, packed.described)
     return {
-        "state": {names[k] if isinstance(k, int) else k: v for k, v in packed["state"].items()},
+        "state": {names[k] if isinstance(k, int) else k: v for k, v in numbered["state"].items()},
         "param_groups": [
             group | {"params": [names[index] for index in group["params"]]}
-            for group in packed["param_groups"]
+            for group in numbered["param_groups"]
         ],
     }
 
@@ -76,6 +81,9 @@ class OptimizerLoad:
         # DCP turns the numbers of a stock state dict into strings.
         known = place_of | {str(key): place for key, place in place_of.items()}
         self._state = {known.get(k, k): v for k, v in found[0].get("state", {}).items()}
+        for entries in self._state.values():
+            for node in entries.values() if isinstance(entries, dict) else ():
+                packed.class_of(node)
 
     def _places(self, saved_groups: list[dict[str, Any]], module: nn.Module) -> dict[Any, int]:
         """Each saved parameter's place in this optimizer: by name, or else by position."""
@@ -124,19 +132,33 @@ class OptimizerLoad:
             groups.append(group | settings | {"params": places})
         return groups
 
+    def _allocate_entry(self, parameter: torch.Tensor, name: str, node: Any, add: Add) -> Any:
+        carrier = wrappers.carrier_of(parameter)
+        is_tensor = isinstance(node, Stored) and node.shape
+        if is_tensor and node.shape == parameter.shape and not wrappers.is_wrapper(carrier):
+            old = self._optimizer.state.get(parameter, {}).get(name)
+            if has_boxes(old) and (old.shape, old.dtype) == (node.shape, node.dtype):
+                return add(node, old)
+            if is_sharded(carrier) or _compat.is_dtensor(parameter):
+                local = torch.empty_like(carrier, dtype=node.dtype)
+                return add(node, wrappers.placed_like(parameter, local))
+
+        def beside(stored: Stored) -> torch.Tensor:
+            tensor = torch.zeros(stored.shape, dtype=stored.dtype, device=parameter.device)
+            quantized.shard_codes(parameter, tensor)
+            return add(stored, tensor)
+
+        if packed.class_of(node):
+            return packed.restored(node, beside)
+        return allocate_whole(node, add)
+
     def allocate(self, add: Add) -> dict[str, Any]:
         """Inside a collective scope. The state dict, with tensors that `add` will have filled."""
 
         def entry(place: Any, name: str, node: Any) -> Any:
-            parameter = self._parameters[place] if isinstance(place, int) else None
-            if not (isinstance(node, Stored) and is_sharded(parameter) and node.shape):
+            if not isinstance(place, int):
                 return allocate_whole(node, add)
-            assert parameter is not None
-            if node.shape != parameter.shape:
-                return allocate_whole(node, add)
-            old = self._optimizer.state.get(parameter, {}).get(name)
-            fits = is_sharded(old) and (old.shape, old.dtype) == (node.shape, node.dtype)
-            return add(node, old if fits else torch.empty_like(parameter, dtype=node.dtype))
+            return self._allocate_entry(self._parameters[place], name, node, add)
 
         state = {
             place: {name: entry(place, name, node) for name, node in entries.items()}

@@ -1,5 +1,8 @@
 """The methods by which torch.distributed.checkpoint finds each rank's own elements."""
 
+import contextlib
+import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -50,7 +53,24 @@ def _box_at(tensor: torch.Tensor, index: Any) -> torch.Tensor:
     return next(box for box in _boxes(tensor) if box.offsets == tuple(index.offset)).to_write()
 
 
-for _cls in ShardedTensor, Parts:
-    _cls.__create_chunk_list__ = chunk_list  # type: ignore[union-attr]
-    _cls.__create_write_items__ = _write_items  # type: ignore[union-attr]
-    _cls.__get_tensor_shard__ = _box_at  # type: ignore[union-attr]
+_METHODS: dict[str, Any] = {
+    "__create_chunk_list__": chunk_list,
+    "__create_write_items__": _write_items,
+    "__get_tensor_shard__": _box_at,
+}
+for _name, _method in _METHODS.items():
+    setattr(ShardedTensor, _name, _method)
+    setattr(Parts, _name, _method)
+
+
+@contextlib.contextmanager
+def lending_methods(tensors: list[torch.Tensor]) -> Iterator[None]:
+    """To optimizer state and DTensors, whose classes have none or have their own."""
+    try:
+        for tensor in tensors:
+            vars(tensor).update({k: functools.partial(f, tensor) for k, f in _METHODS.items()})
+        yield
+    finally:
+        for tensor in tensors:
+            for name in _METHODS:
+                vars(tensor).pop(name, None)

@@ -14,6 +14,7 @@ import pickle
 import shutil
 import uuid
 import warnings
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -23,15 +24,17 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 
 from lazyshard import _compat, _native
-from lazyshard._checkpoint import checksums, dcp_folder
+from lazyshard._checkpoint import checksums, dcp_folder, packed
 from lazyshard._checkpoint.agreement import Ranks
 from lazyshard._checkpoint.boxes import boxes_of, has_boxes
 from lazyshard._checkpoint.optimizers import state_by_name
+from lazyshard._checkpoint.placements import is_first_copy
 from lazyshard._checkpoint.protocol import as_parts
 from lazyshard._checkpoint.stored import reason_of
 from lazyshard._core import groups, names
 from lazyshard._core.parameter_groups import states_of
-from lazyshard._core.tensor import is_lazy, is_sharded
+from lazyshard._core.tensor import full_tensor, is_lazy, is_sharded
+from lazyshard._core.wrappers import peeled, rebuilt
 from lazyshard._module import registry
 
 _STAGING = ".lazyshard-staging-"
@@ -54,27 +57,39 @@ class _OwnPart(dcp.DefaultSavePlanner):
         return self.plan
 
 
-def _as_saved(value: Any, row: list[int]) -> Any:
+def _as_saved(value: Any, ranks: Ranks) -> Any:
     if isinstance(value, dict):
-        return {key: _as_saved(item, row) for key, item in value.items()}
+        return {key: _as_saved(item, ranks) for key, item in value.items()}
     if isinstance(value, list):
-        return [_as_saved(item, row) for item in value]
-    if is_sharded(value) and _native.is_private(value):  # The ranks have just compared it.
+        return [_as_saved(item, ranks) for item in value]
+    if not isinstance(value, torch.Tensor):
+        return value
+    local = peeled(value)
+    if is_sharded(local) and _native.is_private(local):  # The ranks have just compared it.
         raise ValueError(
-            f"the ranks hold different values of {_native.name_of(value)}. Broadcast or all-reduce "
+            f"the ranks hold different values of {_native.name_of(local)}. Broadcast or all-reduce "
             "it first, or let each rank keep its own with torch.save"
         )
-    if has_boxes(value) and _native.row_of(value) == row:
-        return as_parts(value.shape, value.dtype, boxes_of(value))
-    if isinstance(value, torch.Tensor) and hasattr(value, "device_mesh"):
-        raise ValueError("the state holds a DTensor. Save it with torch.distributed.checkpoint")
-    return value
+    writes = ranks.writes(local) if is_sharded(local) else True
+    if _compat.is_dtensor(value):
+        if writes is None or not has_boxes(value):
+            value, writes = rebuilt(value, full_tensor), True
+        writes = writes and is_first_copy(value)
+    elif writes is None or not has_boxes(value):
+        return local
+    return as_parts(value.shape, value.dtype, boxes_of(value) if writes else [])
+
+
+def _keys_of(state: dict[str, Any]) -> str:
+    keys = [*state["model"], *map(str, state.get("optimizer", {}).get("state", ()))]
+    return str(zlib.crc32(" ".join(sorted(keys)).encode(errors="backslashreplace")))
 
 
 def _state_of(module: nn.Module, optimizer: torch.optim.Optimizer | None) -> dict[str, Any]:
     entries = module.state_dict()
     if sharding := registry.sharding_of(module):
         sharding.policy.blanks.check_among(entries.values())
+    entries = packed.flattened(entries)
     state = {"model": {bare: entries[name] for name, bare in names.canonical(entries).items()}}
     if optimizer is not None:
         state["optimizer"] = state_by_name(module, optimizer)
@@ -93,12 +108,11 @@ def _check_whole_state(optimizer: torch.optim.Optimizer, ranks: Ranks) -> None:
         and state.dim() > 0
     ]
     prints = [_native.fingerprint(state) for _, state in whole]
-    is_alike = lambda own: not ranks.first_text("!" * (ranks.first_text(own) != own))
-    if is_alike(str(hash(tuple(prints)))):
+    if ranks.are_alike(str(hash(tuple(prints)))):
         return
     for index in range(int(ranks.first_text(str(len(whole) or "")))):
         name = _native.name_of(whole[index][0]) if index < len(whole) else ""
-        if not is_alike(str(prints[index : index + 1])):
+        if not ranks.are_alike(str(prints[index : index + 1])):
             break
     raise ValueError(
         f"lazyshard: the ranks hold different values of the optimizer's state for "
@@ -145,22 +159,35 @@ def _move_in(part: Path, folder: Path, token: str) -> Any:
     return metadata
 
 
+def _merge(merged: Any, sums: dict[str, int], other: Any, its_sums: dict[str, int]) -> None:
+    """A piece that several groups of ranks have is kept once."""
+    for piece, place in other.storage_data.items():
+        name = checksums.name_of(piece)
+        if sums.setdefault(name, its_sums[name]) != its_sums[name]:
+            raise ValueError(
+                f"'{piece.fqn}' differs between the groups that it is sharded over. If each has a "
+                "part of it, as with experts, make it a DTensor. If not, broadcast it first"
+            )
+        merged.storage_data.setdefault(piece, place)
+    for key, entry in other.state_dict_metadata.items():
+        if (known := merged.state_dict_metadata.setdefault(key, entry)) is not entry:
+            offsets = {chunk.offsets for chunk in known.chunks}
+            known.chunks.extend(chunk for chunk in entry.chunks if chunk.offsets not in offsets)
+
+
 def _commit(staging: Path, row: list[int]) -> None:
     folder, token = staging.parent, staging.name.removeprefix(_STAGING)
+    writers = sorted({*row, *(int(part.name) for part in staging.iterdir())})
+    parts = [staging / str(rank) for rank in writers]
     with _locked(folder) as descriptor:
         try:
-            merged, *others = (_move_in(staging / str(rank), folder, token) for rank in row)
+            read = lambda part: json.loads((part / _SUMS).read_bytes())
+            (merged, sums), *others = ((_move_in(p, folder, token), read(p)) for p in parts)
             for other in others:
-                merged.storage_data.update(other.storage_data)
-                for key, entry in other.state_dict_metadata.items():
-                    known = merged.state_dict_metadata.setdefault(key, entry)
-                    if known is not entry:
-                        known.chunks.extend(entry.chunks)
+                _merge(merged, sums, *other)
             merged.storage_meta = dataclasses.replace(merged.storage_meta, checkpoint_id=None)
             dcp_folder.check_complete(folder, merged)
-            index, sums = pickle.dumps(merged), {}
-            for rank in row:
-                sums.update(json.loads((staging / str(rank) / _SUMS).read_bytes()))
+            index = pickle.dumps(merged)
             version = json.dumps({"format": dcp_folder.FORMAT}).encode()
             _write_durably(staging / dcp_folder.VERSION_FILE, version)
             _write_durably(staging / ".metadata", index)
@@ -182,20 +209,25 @@ def _commit(staging: Path, row: list[int]) -> None:
 def save(path: str, module: nn.Module, optimizer: torch.optim.Optimizer | None) -> None:
     folder = Path(path).expanduser()
     ranks = Ranks(module, "lazyshard.save", whole_job=True)
-    row = ranks.row()
     if optimizer is not None:
         _check_whole_state(optimizer, ranks)
     staging = folder / (_STAGING + ranks.first_text(uuid.uuid4().hex[:12]))
     try:
         with ranks.together(_UNCHANGED):
-            state = _as_saved(_state_of(module, optimizer), row)
+            state = _as_saved(_state_of(module, optimizer), ranks)
             if ranks.is_first:
                 folder.mkdir(parents=True, exist_ok=True)
                 for abandoned in folder.glob(f"{_STAGING}*"):
                     shutil.rmtree(abandoned, ignore_errors=True)
+        if ranks.has_several_axes and not ranks.are_alike(_keys_of(state)):
+            raise ValueError(
+                "lazyshard: the ranks' models or optimizers have different keys. Give each rank's "
+                "experts the same names and make them DTensors, or save with "
+                f"torch.distributed.checkpoint. {_UNCHANGED}"
+            )
         with ranks.together(_UNCHANGED), warnings.catch_warnings(), _compat.Unobserved():
             warnings.filterwarnings("ignore", "torch.distributed is disabled")
-            if ranks.in_first_row:
+            if ranks.may_write:
                 part = staging / str(groups.global_rank())
                 writer = dcp.FileSystemWriter(part)
                 try:
@@ -206,7 +238,7 @@ def save(path: str, module: nn.Module, optimizer: torch.optim.Optimizer | None) 
                 (part / _SUMS).write_text(json.dumps(sums))
         with ranks.together(_UNCHANGED):
             if ranks.is_first:
-                _commit(staging, row)
+                _commit(staging, ranks.row())
                 shutil.rmtree(staging, ignore_errors=True)
     except BaseException:
         if ranks.is_first:

@@ -7,10 +7,12 @@ from typing import Any
 
 import torch
 
+from lazyshard._checkpoint import packed
 from lazyshard._checkpoint.agreement import identity_of_file
 from lazyshard._checkpoint.boxes import boxes_of
 from lazyshard._checkpoint.dcp_folder import DcpFolder
 from lazyshard._checkpoint.stored import Stored, damaged, map_tree, read_json
+from lazyshard._core.wrappers import is_wrapper, peeled
 
 _HUGGING_FACE_FILES = [
     f"{stem}{index}"
@@ -61,6 +63,17 @@ class _Safetensors(_File):
                     mapped += box.data.nbytes
 
 
+def _unpacked(node: Any) -> Any:
+    """With quantized weights and state as `save` has them."""
+    if isinstance(node, list):
+        return list(map(_unpacked, node))
+    if not isinstance(node, dict):
+        return peeled(node) if is_wrapper(node) else node
+    if "param_groups" in node:
+        return map_tree(node, torch.Tensor, packed.described)
+    return {key: _unpacked(item) for key, item in packed.flattened(node).items()}
+
+
 class _Pickle(_File):
     def tree(self) -> dict[Any, Any]:
         with open(self.path, "rb") as file:
@@ -77,7 +90,9 @@ class _Pickle(_File):
             ) from error
         except (RuntimeError, EOFError, KeyError, IndexError) as error:
             raise damaged(self.path, error) from error
-        tree = map_tree(content, torch.Tensor, lambda t: Stored(self, t, t.shape, t.dtype))
+        tree = map_tree(
+            _unpacked(content), torch.Tensor, lambda t: Stored(self, t, t.shape, t.dtype)
+        )
         return dict(enumerate(tree)) if isinstance(tree, list) else tree
 
     def fill(self, targets: list[tuple[Stored, torch.Tensor]]) -> None:

@@ -28,6 +28,10 @@ class Grid:
         """As the native library takes it."""
         return *self.row, *self.column
 
+    @property
+    def ranks(self) -> set[int]:
+        return {rank for row in self.rows for rank in row}
+
 
 ALONE: Any = object()  # In place of a group: this rank by itself, whatever the job.
 

@@ -2,6 +2,8 @@
 
 import torch
 
+from lazyshard._core import wrappers
+
 
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
     """In the order in which its state dict numbers them."""
@@ -27,13 +29,16 @@ def settings_of(optimizer: torch.optim.Optimizer) -> tuple[list[float], list[tor
 def states_of(
     optimizer: torch.optim.Optimizer,
 ) -> tuple[list[torch.Tensor], list[torch.Tensor], list[int]]:
-    """Its parameters, the tensors of their state, and which parameter each of those belongs to."""
+    """Its parameters, the tensors of their state, and which parameter each of those belongs to.
+
+    They are as the native library knows them: without wrappers.
+    """
     parameters = parameters_of(optimizer)
-    states, owners = [], []
+    states: list[torch.Tensor] = []
+    owners: list[int] = []
     for index, parameter in enumerate(parameters):
-        state = optimizer.state.get(parameter)
-        for value in state.values() if isinstance(state, dict) else ():
-            if isinstance(value, torch.Tensor):
-                states.append(value)
-                owners.append(index)
-    return parameters, states, owners
+        if isinstance(state := optimizer.state.get(parameter), dict):
+            own = wrappers.inner([v for v in state.values() if isinstance(v, torch.Tensor)])
+            states += own
+            owners += [index] * len(own)
+    return list(map(wrappers.carrier_of, parameters)), states, owners

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from lazyshard import _native
+from lazyshard._core import wrappers
 
 
 @contextlib.contextmanager
@@ -36,7 +37,7 @@ def collective() -> Iterator[None]:
 @contextlib.contextmanager
 def scope_over(tensors: list[torch.Tensor]) -> Iterator[None]:
     """A collective scope among the ranks that share the sharded ones of `tensors`."""
-    _native.enter_scope_over(tensors)
+    _native.enter_scope_over(wrappers.inner(tensors))
     with closing_with(_native.leave_collective):
         yield
 
@@ -82,7 +83,7 @@ def gathered(*modules_or_tensors: nn.Module | torch.Tensor) -> Iterator[None]:
                 f"lazyshard: gathered takes modules and tensors, not {type(item).__name__}."
             )
         tensors += [*item.parameters(), *item.buffers()] if isinstance(item, nn.Module) else [item]
-    pins = Pins(tensors)
+    pins = Pins(wrappers.inner(tensors))
     try:
         yield
     finally:

@@ -111,14 +111,6 @@ def is_sharded(tensor: object) -> bool:
     return isinstance(tensor, torch.Tensor) and is_lazy(tensor) and _native.is_sharded(tensor)
 
 
-def local_shard(tensor: torch.Tensor) -> torch.Tensor:
-    """This rank's elements of a sharded tensor: flat, in memory order, and not a copy.
-
-    Edits through it reach the tensor. After a write to the tensor, call this again.
-    """
-    return _native.local_shard(tensor)
-
-
 def full_tensor(tensor: torch.Tensor) -> torch.Tensor:
-    """A plain copy of the whole value, outside autograd. Any rank may call it alone."""
+    """A plain copy of the whole value, outside autograd."""
     return _native.full_tensor(tensor)

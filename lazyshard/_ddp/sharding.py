@@ -9,7 +9,7 @@ from torch import nn
 
 from lazyshard import _native
 from lazyshard._api.model import shard, unshard
-from lazyshard._core import groups
+from lazyshard._core import groups, wrappers
 from lazyshard._core.tensor import is_sharded
 from lazyshard._ddp import parking
 from lazyshard._module import gates, registry
@@ -35,10 +35,6 @@ def _owners(module: nn.Module) -> list[tuple[nn.Module, Sharding]]:
 def _is_covered(module: nn.Module) -> bool:
     known = {id(p) for root, _ in _owners(module) for p in root.parameters()}
     return all(id(p) in known for p in module.parameters())
-
-
-def _ranks_in(grid: groups.Grid) -> set[int]:
-    return {rank for row in grid.rows for rank in row}
 
 
 def _device_of(module: nn.Module) -> torch.device | None:
@@ -89,15 +85,16 @@ def shard_for_ddp(
     device = _device_of(module)
     parking.take_to_host(module)
     chosen = default_options(group) | options
-    ranks = _ranks_in(groups.resolve(chosen["group"], device or torch.device("cpu")))
-    if any(_ranks_in(sharding.grid) != ranks for _, sharding in _owners(module)):
+    ranks = groups.resolve(chosen["group"], device or torch.device("cpu")).ranks
+    if any(sharding.grid.ranks != ranks for _, sharding in _owners(module)):
         unshard(module)
     names = frozenset(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
-    parameters = module.named_parameters() if keeps_parameters else ()
+    stored = lambda: wrappers.named_inner(dict(module.named_parameters()))
+    parameters = stored().items() if keeps_parameters else ()
     own = {name: p.data for name, p in parameters if not (p.is_meta or is_sharded(p))}
     buffers = module.named_buffers() if keeps_buffers else ()
     own |= {name: b.clone() for name, b in buffers if not (b.is_meta or is_sharded(b))}
-    sharded = [p for p in module.parameters() if is_sharded(p)]
+    sharded = [p for p in stored().values() if is_sharded(p)]
 
     stays = not options and not names and _is_covered(module)
     if stays:
@@ -108,7 +105,7 @@ def shard_for_ddp(
     if sharded and not keeps_parameters:
         _native.take_first_values(sharded)
     if not stays:
-        tensors = dict(module.named_parameters()) | dict(module.named_buffers())
+        tensors = stored() | dict(module.named_buffers())
         for name in [name for name in own if name not in names]:
             tensors[name].data.copy_(own.pop(name))
     if names and (sharding := registry.sharding_of(module)):

@@ -17,7 +17,8 @@ from torch import nn
 from lazyshard import _compat, _native
 from lazyshard._api.stats import stats
 from lazyshard._api.summary import format_size
-from lazyshard._core.parameter_groups import states_of
+from lazyshard._core import wrappers
+from lazyshard._core.parameter_groups import parameters_of, states_of
 from lazyshard._core.tensor import is_sharded
 
 _NOTHING = (
@@ -52,8 +53,9 @@ class Report:
         self._steps: weakref.WeakKeyDictionary[Any, tuple[int, int]] = weakref.WeakKeyDictionary()
 
     def note_model(self, module: nn.Module) -> None:
-        new = [p for p in module.parameters() if is_sharded(p) and id(p) not in self._counted]
-        if new and not any(id(p) in self._counted for p in module.parameters()):
+        stored = wrappers.inner(module.parameters())
+        new = [p for p in stored if is_sharded(p) and id(p) not in self._counted]
+        if new and not any(id(p) in self._counted for p in stored):
             self._names.append(type(module).__name__)
             self._window += stats(module).window_bytes
         for parameter in new:
@@ -73,9 +75,9 @@ class Report:
             for owner, tensor in zip(owners, states):
                 if is_sharded(parameters[owner]) and _compat.has_own_storage(tensor):
                     state.add(tensor)
-            for parameter in parameters:
-                if is_sharded(parameter) and parameter.requires_grad:
-                    state.add(parameter)  # For its gradient.
+            for parameter, carrier in zip(parameters_of(optimizer), parameters):
+                if is_sharded(carrier) and parameter.requires_grad:
+                    state.add(carrier)  # For its gradient.
             self._write()
 
     def _write(self) -> None:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from lazyshard._core.tensor import is_sharded
+from lazyshard._core.wrappers import holds_shards
 from lazyshard._module import options
 
 Optimizer = TypeVar("Optimizer", bound=torch.optim.Optimizer)
@@ -65,7 +65,7 @@ def step_in_backward(
     """
     options.check_module("step_in_backward", module)
     own = set(map(id, module.parameters()))
-    if not any(map(is_sharded, module.parameters())):
+    if not any(map(holds_shards, module.parameters())):
         raise ValueError("lazyshard: call lazyshard.shard on the model before step_in_backward.")
     if optimizer_class is torch.optim.LBFGS:
         raise ValueError("lazyshard: LBFGS needs all gradients at once. Step it after backward().")
@@ -88,7 +88,7 @@ def begin(unsynced: Iterable[torch.Tensor]) -> list[torch.Tensor]:
     stepped = []
     for stepper in list(_steppers):
         module = stepper.module()
-        if module is not None and any(map(is_sharded, module.parameters())):
+        if module is not None and any(map(holds_shards, module.parameters())):
             stepped += [p for p in stepper.begin(module) if id(p) not in skipped]
     return stepped
 

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from lazyshard import _compat, _native
-from lazyshard._core import inputs, nested
+from lazyshard._core import inputs, nested, wrappers
 from lazyshard._module.precision import Casts
 from lazyshard._module.whole_tensors import Blanks, Named, must_stay_whole
 
@@ -112,7 +112,7 @@ class _Forward:
         if self._is_root and policy.device is not None:
             args, kwargs = inputs.to_device((args, kwargs), policy.device)
             if not compiling and not policy.has_run:  # It ends a meta model's initialization.
-                _native.note_forward(list(self.__self__.parameters()))
+                _native.note_forward(wrappers.inner(self.__self__.parameters()))
                 policy.has_run = True
         if policy.casts is None:
             return self._run(args, kwargs)

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from lazyshard import _compat, _native
+from lazyshard._core import wrappers
 
 
 @dataclasses.dataclass
@@ -74,7 +75,7 @@ def is_uneven() -> bool:
 @torch.no_grad()
 def close_after_backward() -> None:
     for gate in _open_gates():
-        if _native.were_reached(parameters := gate.parameters()):
+        if _native.were_reached(wrappers.inner(parameters := gate.parameters())):
             for parameter in parameters if gate.scale != 1 else ():
                 if parameter.grad is not None:
                     parameter.grad.mul_(gate.scale)

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from lazyshard import _compat
-from lazyshard._core import nested
+from lazyshard._core import nested, wrappers
 from lazyshard._core.tensor import is_sharded
 
 
@@ -16,6 +16,9 @@ def replace_sharded(tree: Any, replace: nested.Convert) -> Any:
     copies: dict[Any, torch.Tensor] = {}
 
     def convert(tensor: torch.Tensor) -> torch.Tensor:
+        if wrappers.is_wrapper(tensor) and wrappers.holds_shards(tensor):
+            # A DTensor stays on its device, where its own gather will run.
+            return tensor if _compat.is_dtensor(tensor) else wrappers.rebuilt(tensor, convert)
         if not is_sharded(tensor):
             return tensor
         if (key := _compat.view_id(tensor)) not in copies:

@@ -10,7 +10,8 @@ import torch
 from torch import nn
 
 from lazyshard import _compat, _native
-from lazyshard._core import signals
+from lazyshard._core import signals, wrappers
+from lazyshard._module import wrapped
 from lazyshard._module.quantized import is_packed
 from lazyshard._module.whole_tensors import must_stay_whole
 
@@ -130,12 +131,16 @@ class Casts:
             (torch.compiler.is_compiling() or not nn.parameter.is_lazy(parameter))
             and parameter.is_floating_point()
             and parameter.dtype != self.dtype
+            and not wrappers.is_quantized(parameter)
         )
 
     def _cast(self, parameters: list[torch.Tensor]) -> list[torch.Tensor]:
         """A tracer must see the casts. Otherwise they are lazy, and hidden from modes."""
         if not _compat.is_tracing():
-            parameters = _native.cast_for_forward(parameters, self.dtype)
+            parameters = [
+                wrapped.cast_for_forward(p, self.dtype) if wrappers.is_wrapper(p) else p
+                for p in _native.cast_for_forward(parameters, self.dtype)
+            ]
         with torch.enable_grad():  # The forward may turn it on again.
             return [p if p.dtype == self.dtype else p.to(self.dtype) for p in parameters]
 

@@ -1,15 +1,19 @@
-"""What bitsandbytes keeps beside a quantized weight. It is known by its attributes alone."""
+"""What is kept beside quantized weights and state. It is known by its attributes alone."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
 from lazyshard import _compat, _native
+from lazyshard._core import wrappers
+from lazyshard._core.tensor import is_lazy
 
 _SETTINGS = ".quant_state.bitsandbytes__"
+_BLOCK_SCALES = "absmax1", "absmax2"  # In the state of bitsandbytes' optimizers.
+_CODEBOOK_SIZE = 256
 
 
 def is_packed(module: nn.Module) -> bool:
@@ -40,6 +44,32 @@ def keeping_aliases(root: nn.Module) -> Iterator[None]:
         _native.rebind(alias, weight)
 
 
+def move_scales(root: nn.Module, names: Container[str], device: torch.device | None) -> None:
+    """Does what `to(device)` would do, but for moving the weights that `names` lists.
+
+    A layer that has not been quantized yet is so now, on the device.
+    """
+    for prefix, layer in _compat.walk(root) if device is not None else ():
+        weight: Any = _compat.own_parameters(layer).get("weight")
+        if f"{prefix}weight" not in names or weight.is_meta:
+            continue
+        is_8_bit = "SCB" in vars(weight) and not weight.has_fp16_weights
+        is_raw = (
+            weight.is_floating_point() if is_8_bit else vars(weight).get("bnb_quantized") is False
+        )
+        if is_raw and not is_lazy(weight):
+            home = weight.device
+            weight.to(device)  # In place, this once.
+            weight.data = weight.data.to(home)
+            if is_8_bit:
+                weight.CB = weight.data
+        if vars(weight).get("quant_state") is not None:
+            weight.quant_state.to(device)
+        for holder in (weight, layer.state) if is_8_bit else ():
+            if holder.SCB is not None:
+                holder.SCB = holder.SCB.to(device)
+
+
 def load_scales(root: nn.Module, entries: dict[str, Any]) -> None:
     """Takes the 4-bit layers' scales out of a state dict, since they save them but load none."""
     for key in [key for key in entries if is_settings_key(key)]:
@@ -49,3 +79,19 @@ def load_scales(root: nn.Module, entries: dict[str, Any]) -> None:
         layer: Any = root.get_submodule(name.rpartition(".")[0])
         state = type(layer.weight.quant_state).from_dict(parts, layer.weight.device)
         layer.quant_state = layer.weight.quant_state = state
+
+
+def shard_codes(parameter: torch.Tensor, tensor: torch.Tensor) -> None:
+    """Inside a collective scope. Codes and scales may have another shape than their parameter."""
+    if tensor.numel() > _CODEBOOK_SIZE and not is_lazy(tensor):
+        _native.shard_beside(wrappers.carrier_of(parameter), tensor)
+
+
+def shard_packed_state(parameter: torch.Tensor, state: dict[str, Any]) -> None:
+    """The same for all of a parameter's state that is quantized."""
+    for key, value in state.items() if wrappers.holds_shards(parameter) else ():
+        if isinstance(value, torch.Tensor) and (
+            key in _BLOCK_SCALES or wrappers.is_wrapper(wrappers.peeled(value))
+        ):
+            for tensor in wrappers.inner([value]):
+                shard_codes(parameter, tensor)

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 
 from lazyshard import _compat
-from lazyshard._core.tensor import is_sharded
+from lazyshard._core.wrappers import holds_shards
 from lazyshard._module import forward
 from lazyshard._module.sharding import Sharding
 
@@ -35,6 +35,12 @@ def leave_alone(part: nn.Module) -> None:
             sharding.ignored_modules.add(part)
 
 
+def inside(root: nn.Module) -> list[tuple[nn.Module, Sharding]]:
+    """The models that are parts of `root`."""
+    parts = {id(module) for _, module in _compat.walk(root) if module is not root}
+    return [(model, sharding) for model, sharding in live() if id(model) in parts]
+
+
 def live() -> Iterator[tuple[nn.Module, Sharding]]:
     for reference, sharding in list(_models.values()):
         if (root := reference()) is not None:
@@ -43,7 +49,7 @@ def live() -> Iterator[tuple[nn.Module, Sharding]]:
 
 def sharding_of(part: nn.Module) -> Sharding | None:
     """That of the model which `part` is, is inside, or wraps."""
-    for root, sharding in live():
+    for root, sharding in sorted(live(), key=lambda model: model[0] is not part):
         if any(m is part for m in root.modules()) or any(m is root for m in part.modules()):
             return sharding
     return None
@@ -62,7 +68,7 @@ def adopt_new_parameters() -> None:
             try:
                 sharding.apply(root, buffers={}, device=None)
             except dist.DistError as error:
-                plain = (name for name, p in sharding.split(root)[0].items() if not is_sharded(p))
+                plain = (name for name, p in sharding.split(root)[0].items() if not holds_shards(p))
                 if (name := next(plain, None)) is None:
                     raise
                 raise dist.DistError(

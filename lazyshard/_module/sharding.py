@@ -9,15 +9,21 @@ import torch
 from torch import nn
 
 from lazyshard import _compat, _native
-from lazyshard._core import groups
+from lazyshard._core import groups, wrappers
 from lazyshard._core.tensor import has_left, is_sharded, mark_sharded
-from lazyshard._module import flat_buffers, forward, quantized
+from lazyshard._module import flat_buffers, forward, nesting, quantized, wrapped
 from lazyshard._module.options import Options
 from lazyshard._module.precision import Casts, uncast_ids
 from lazyshard._module.specs import as_native, match_specs
 from lazyshard._module.whole_tensors import Named, WholeTensors, must_stay_whole
 
 _log = logging.getLogger("lazyshard")
+
+
+def _each_once(tensors: Named) -> Named:
+    """Wrappers may share an inner tensor."""
+    first_names = {id(tensor): name for name, tensor in reversed(tensors.items())}
+    return {name: tensor for name, tensor in tensors.items() if first_names[id(tensor)] == name}
 
 
 @dataclasses.dataclass
@@ -87,6 +93,8 @@ class Sharding:
         """Returns the buffers and whole parameters that have no values yet."""
         options, precision = self.options, self.options.precision
         sharded, replicas = self.split(root)
+        wrapped.check(sharded, self.grid, device)
+        quantized.move_scales(root, sharded, device)
         views = flat_buffers.find_views(root, sharded, device)
         flat_buffers.warn_of(views)
         # A model that is all views still has its gradients reduced in buckets, as private tensors.
@@ -99,13 +107,20 @@ class Sharding:
         uncast = uncast_ids(root, precision)
         native = options.native.copy()
         native["device"] = device
-        native["specs"] = {n: as_native(specs[id(p)]) for n, p in sharded.items() if id(p) in specs}
-        keep_dtype = [index for index, p in enumerate(sharded.values()) if id(p) in uncast]
+        carriers = {id(wrappers.carrier_of(p)): p for p in sharded.values()}
+        stored = _each_once(wrappers.named_inner(sharded))
+        native["specs"], keep_dtype = {}, []
+        for index, (name, tensor) in enumerate(stored.items()):
+            owner = carriers.get(id(tensor))  # Scales and the like have none.
+            if id(owner) in specs:
+                native["specs"][name] = as_native(specs[id(owner)])
+            if owner is None or id(owner) in uncast or wrappers.is_quantized(owner):
+                keep_dtype.append(index)
         with quantized.keeping_aliases(root):
             self.model_id, fallback = _native.shard_model(
                 self.grid.names,
                 self.model_id,
-                sharded,
+                stored,
                 keep_dtype,
                 whole.replicas,
                 whole.buffers,
@@ -117,14 +132,16 @@ class Sharding:
         if fallback:
             _log.info("using the c10d transport, not shared memory, since %s", fallback)
         for parameter in sharded.values():
-            if isinstance(parameter, nn.Parameter):
+            if isinstance(parameter, nn.Parameter) and not wrappers.is_wrapper(parameter):
                 mark_sharded(parameter)
+        wrapped.note_sharded(root)
+        nesting.hook_parameters(root)
         return whole.settle(root)
 
     def is_outdated(self, root: nn.Module) -> bool:
         sharded, replicas = self.split(root)
         # A frozen one that this rank alone has reshaped concerns no other.
-        shared = [p for p in sharded.values() if p.requires_grad or not has_left(p)]
+        shared = wrappers.inner(p for p in sharded.values() if p.requires_grad or not has_left(p))
         if not _native.needs_regrouping(shared) and self.replica_ids.issuperset(
             map(id, replicas.values())
         ):

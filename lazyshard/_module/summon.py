@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from torch import nn
 
 from lazyshard import _native
+from lazyshard._core import wrappers
 from lazyshard._core.tensor import ShardedTensor, is_sharded, mark_plain, mark_sharded
 from lazyshard._module import options
 
@@ -39,8 +40,11 @@ def summon_full_params(
         if not nn.parameter.is_lazy(parameter)
     }
     marked = [parameter for parameter in named.values() if isinstance(parameter, ShardedTensor)]
+    with_own = {name: p for name, p in named.items() if with_grads and wrappers.is_wrapper(p)}
+    grads = {f"{name}.grad": p.grad for name, p in with_own.items() if p.grad is not None}
+    stored = wrappers.named_inner(named | grads)
     flags = map(bool, (writeback, rank0_only, offload_to_cpu, with_grads))
-    handle = _native.hold_summon([*named.values()], [*named], *flags)
+    handle = _native.hold_summon([*stored.values()], [*stored], *flags)
     completed = False
     try:
         _native.enter_guard(handle)

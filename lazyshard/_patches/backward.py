@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from lazyshard import _compat, _native
-from lazyshard._module import early_steps, gates, registry
+from lazyshard._module import early_steps, gates, registry, wrapped
 from lazyshard._module.no_sync import unsynced_parameters
 from lazyshard._patches.patch import Function
 
@@ -67,23 +67,26 @@ def _in_pass(run: Callable[[], Any], roots: Sequence[Any], is_shadow: bool = Fal
         return run()
     with _one_at_a_time:
         local = unsynced_parameters()
-        is_alone = not is_shadow and _is_alone(tensors, local)
+        with wrapped.announced():
+            is_alone = not is_shadow and _is_alone(tensors, local)
         if not is_alone:
             gates.shard_copies()
             _native.regroup_native_models()
             registry.adopt_new_parameters()
         stepped = [] if is_alone else early_steps.begin(local)
-        outer = _native.count_open_backwards()
-        try:
-            _native.begin_backward(tensors, local, stepped, is_alone, gates.is_uneven())
-            with _as_in_forward():
-                result = run()
-            _native.end_backward(True)
-        except BaseException:
-            # Ctrl-C during either call is raised just after it has returned.
-            if _native.count_open_backwards() > outer:
-                _native.end_backward(False)
-            raise
+        with wrapped.in_backward(local, is_alone) as check_wrappers:
+            outer = _native.count_open_backwards()
+            try:
+                _native.begin_backward(tensors, local, stepped, is_alone, gates.is_uneven())
+                with _as_in_forward():
+                    result = run()
+                check_wrappers()
+                _native.end_backward(True)
+            except BaseException:
+                # Ctrl-C during either call is raised just after it has returned.
+                if _native.count_open_backwards() > outer:
+                    _native.end_backward(False)
+                raise
         if not is_alone:
             gates.close_after_backward()
         early_steps.step(stepped)

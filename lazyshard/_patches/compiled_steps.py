@@ -16,6 +16,7 @@ from lazyshard import _compat, _native
 from lazyshard._core.parameter_groups import parameters_of, settings_of
 from lazyshard._core.scopes import overwriting
 from lazyshard._core.tensor import is_sharded
+from lazyshard._core.wrappers import holds_shards, is_wrapper
 
 _ELEMENTWISE = (optim.Adadelta, optim.Adagrad, optim.Adam, optim.Adamax, optim.AdamW, optim.ASGD)
 _ELEMENTWISE += (optim.NAdam, optim.RAdam, optim.RMSprop, optim.Rprop, optim.SGD)  # type: ignore[assignment]
@@ -39,7 +40,7 @@ def _operands(optimizer: optim.Optimizer) -> list[list[torch.Tensor]]:
 
 @_compat.uncompiled
 def has_sharded(optimizer: optim.Optimizer) -> bool:
-    return any(is_sharded(p) for p in parameters_of(optimizer))
+    return any(map(holds_shards, parameters_of(optimizer)))
 
 
 @_compat.uncompiled
@@ -52,6 +53,7 @@ def is_ready(optimizer: optim.Optimizer) -> bool:
     return (
         type(optimizer) in _ELEMENTWISE
         and not fresh
+        and not any(map(is_wrapper, parameters_of(optimizer)))
         # A scalar parameter's state stays whole once it has been loaded.
         and all(p.dim() > 0 or len(rest) > 1 or not optimizer.state.get(p) for p, *rest in operands)
         and all(_native.line_up(tensors) for tensors in operands)

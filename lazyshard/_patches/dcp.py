@@ -13,14 +13,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from lazyshard import _native
+from lazyshard import _compat, _native
 from lazyshard._checkpoint.agreement import check_same_values, identity_of_file
 from lazyshard._checkpoint.boxes import Box, boxes_of, has_boxes, loading
-from lazyshard._checkpoint.protocol import as_parts
+from lazyshard._checkpoint.protocol import Parts, as_parts, lending_methods
 from lazyshard._core import groups
 from lazyshard._core.parameter_groups import parameters_of
 from lazyshard._core.scopes import scope_over
-from lazyshard._core.tensor import ShardedTensor, full_tensor, is_lazy, is_sharded
+from lazyshard._core.tensor import full_tensor, is_lazy, is_sharded
+from lazyshard._core.wrappers import peeled, rebuilt
 from lazyshard._patches.patch import Function
 
 
@@ -43,18 +44,25 @@ def _ranks_saving(process_group: Any = None, no_dist: bool = False, **_: Any) ->
     return set(dist.get_process_group_ranks(process_group or dist.group.WORLD))
 
 
-def _saves_in_parts(tensor: torch.Tensor, ranks: set[int]) -> bool:
-    """If not, some owners are not saving, so this rank reads it whole."""
-    return (
-        has_boxes(tensor)
-        and ranks.issuperset(_native.row_of(tensor))
-        and not _native.is_private(tensor)
-    )
+def _is_ours(value: object) -> bool:
+    """A sharded tensor, or a DTensor of one."""
+    return isinstance(value, torch.Tensor) and is_sharded(peeled(value))
+
+
+def _as_saved(tensor: torch.Tensor, ranks: set[int]) -> torch.Tensor:
+    """This rank's parts. If some owners are not saving, it has to read all of the tensor."""
+    local = peeled(tensor)
+    if not has_boxes(tensor) or _native.is_private(local) or set(_native.row_of(local)) - ranks:
+        if not _compat.is_dtensor(tensor):
+            return local.data
+        tensor = rebuilt(tensor, full_tensor)
+    return as_parts(tensor.shape, tensor.dtype, boxes_of(tensor))
 
 
 def _refuse_private(values: list[Any], ranks: set[int]) -> None:
     """Collective. DCP would keep any one rank's value."""
-    in_parts = [t for t in values if is_sharded(t) and ranks.issuperset(_native.row_of(t))]
+    sharded = map(peeled, filter(_is_ours, values))
+    in_parts = [tensor for tensor in sharded if ranks.issuperset(_native.row_of(tensor))]
     _native.refuse_private(in_parts, len(ranks), "torch.distributed.checkpoint")
 
 
@@ -67,11 +75,13 @@ class _Marked:
 
     def copy_to_host(self, ranks: set[int]) -> None:
         tensor, self.tensor = self.tensor, None
-        if tensor is not None and _saves_in_parts(tensor, ranks):
-            boxes = [Box(box.offsets, box.data.to("cpu", copy=True)) for box in boxes_of(tensor)]
+        if tensor is None:
+            return
+        if isinstance(saved := _as_saved(tensor, ranks), Parts):
+            boxes = [Box(box.offsets, box.data.to("cpu", copy=True)) for box in saved.boxes]
             self._rebuild = as_parts, (tensor.shape, tensor.dtype, boxes)
-        elif tensor is not None:
-            self._rebuild = torch.detach, (full_tensor(tensor).cpu(),)
+        else:
+            self._rebuild = torch.detach, (full_tensor(saved).cpu(),)
 
     def value(self) -> Any:
         return self._rebuild[0](*self._rebuild[1]) if self.tensor is None else self.tensor
@@ -82,7 +92,9 @@ class _Marked:
     def __reduce__(self) -> tuple[Any, ...]:
         """For a saver in another process, or earlier for a stager that pickles."""
         if self.tensor is not None:
-            return torch.detach, (full_tensor(self.tensor).cpu(),)
+            whole = _Marked(self.tensor)
+            whole.copy_to_host(ranks=set())
+            return whole._rebuild
         return self._rebuild
 
 
@@ -101,12 +113,13 @@ def marking(collect: Function) -> Function:
         marked = []
 
         def mark(value: Any) -> Any:
-            if is_sharded(value):
+            if _is_ours(value):
                 marked.append(value := _Marked(value))
             return value
 
         state_dict = _map_leaves(collect(state_dict), mark)
-        _native.verify([item.value() for item in marked])  # Or parts that differ would be saved.
+        # Or parts that differ would be saved.
+        _native.verify([peeled(item.value()) for item in marked])
         _thread.marked = tuple(map(weakref.ref, marked))
         return state_dict
 
@@ -141,9 +154,7 @@ def saving_own_parts(save: Function) -> Function:
             if not isinstance(value, _Marked):
                 return value
             value = value.value()
-            if is_sharded(value) and _saves_in_parts(value, _ranks_saving(**arguments)):
-                return as_parts(value.shape, value.dtype, boxes_of(value))
-            return value.data if is_sharded(value) else value
+            return _as_saved(value, _ranks_saving(**arguments)) if _is_ours(value) else value
 
         return save(**arguments | {"state_dict": _map_leaves(arguments["state_dict"], prepare)})
 
@@ -169,7 +180,7 @@ def _whole_values(run: Callable[..., None], state: dict[str, Any]) -> Iterator[t
     wholes = []
 
     def stand_in(value: Any) -> Any:
-        if has_boxes(value):
+        if _is_ours(value) and has_boxes(value):
             wholes.append(torch.zeros(value.shape, dtype=value.dtype, device="cpu"))
             return wholes[-1]
         return value.clone() if isinstance(value, torch.Tensor) else value
@@ -189,20 +200,15 @@ def _identity(reader: Any) -> str:
 
 
 def _load(run: Callable[..., None], state: dict[str, Any], reader: Any) -> None:
-    sharded: list[torch.Tensor] = []
-    _map_leaves(state, lambda value: sharded.append(value) if has_boxes(value) else None)
-    if not sharded:
+    leaves: list[Any] = []
+    _map_leaves(state, leaves.append)
+    if not (ours := [leaf for leaf in leaves if _is_ours(leaf) and has_boxes(leaf)]):
         return run(state)
-    check_same_values(sharded, _identity(reader), lambda: _whole_values(run, state))
-    plainly_typed = [tensor for tensor in sharded if type(tensor) is torch.Tensor]
-    for tensor in plainly_typed:  # Optimizer state.
-        tensor.__class__ = ShardedTensor
-    try:
-        with loading(sharded):
-            run(state)
-    finally:
-        for tensor in plainly_typed:
-            tensor.__class__ = torch.Tensor
+    sharded = list(map(peeled, ours))
+    first_text = functools.partial(_native.first_text, sharded[0], "a load")
+    check_same_values(sharded, _identity(reader), lambda: _whole_values(run, state), first_text)
+    with lending_methods(ours), loading(sharded):
+        run(state)
 
 
 def loading_own_parts(load: Function) -> Function:

@@ -9,17 +9,22 @@ import torch
 
 from lazyshard import _compat, _native
 from lazyshard._compat import PARAMETER_MARK
-from lazyshard._core import signals
-from lazyshard._core.parameter_groups import settings_of, states_of
+from lazyshard._core import signals, wrappers
+from lazyshard._core.parameter_groups import parameters_of, settings_of, states_of
 from lazyshard._core.scopes import closing_with
 from lazyshard._core.tensor import ShardedTensor
+from lazyshard._module.quantized import shard_packed_state
 from lazyshard._patches import compiled_steps
 from lazyshard._patches.patch import Function
 
 
 def _has_sharded(optimizer: torch.optim.Optimizer) -> bool:
     groups = optimizer.param_groups
-    return any(isinstance(p, ShardedTensor) for group in groups for p in group["params"])
+    return any(
+        isinstance(p, ShardedTensor) or (wrappers.is_wrapper(p) and wrappers.holds_shards(p))
+        for group in groups
+        for p in group["params"]
+    )
 
 
 def _keeps_lockstep(body: Callable[..., Any]) -> bool:
@@ -34,27 +39,35 @@ def _enter_step(
     """Returns whether all ranks are in lockstep."""
     numbers, plain = settings_of(optimizer)
     numbers.append(float(is_compiled))
-    return _native.enter_step(
-        *states_of(optimizer), numbers, plain, _keeps_lockstep(body), has_closure
-    )
+    with wrappers.gradients_on_carriers(parameters_of(optimizer)):
+        return _native.enter_step(
+            *states_of(optimizer), numbers, plain, _keeps_lockstep(body), has_closure
+        )
 
 
 def _run_apart(
     body: Callable[..., Any], optimizer: torch.optim.Optimizer, args: Any, kwargs: Any
 ) -> Any:
     result = body(optimizer, *args, **kwargs)
+    for parameter in parameters_of(optimizer):
+        if isinstance(state := optimizer.state.get(parameter), dict):
+            shard_packed_state(parameter, state)
     _native.note_whole_state(*states_of(optimizer))
     return result
 
 
-def _outside_scope(closure: Any) -> Any:
+def _outside_scope(closure: Any, optimizer: torch.optim.Optimizer) -> Any:
     """A closure runs the model on this rank's own data."""
     if not callable(closure):
         return closure
 
+    def resume(completed: bool) -> None:
+        with wrappers.gradients_on_carriers(parameters_of(optimizer)):
+            _native.resume_scopes(completed)
+
     def run(*args: Any, **kwargs: Any) -> Any:
         _native.suspend_scopes()
-        with closing_with(_native.resume_scopes), signals.deferring(False):
+        with closing_with(resume), signals.deferring(False):
             return closure(*args, **kwargs)
 
     return functools.wraps(closure)(run)
@@ -65,9 +78,9 @@ def _step(
 ) -> Any:
     has_closure = callable(kwargs.get("closure", args[0] if args else None))
     if "closure" in kwargs:
-        kwargs["closure"] = _outside_scope(kwargs["closure"])
+        kwargs["closure"] = _outside_scope(kwargs["closure"], optimizer)
     elif args:
-        args = (_outside_scope(args[0]), *args[1:])
+        args = (_outside_scope(args[0], optimizer), *args[1:])
     with signals.deferring() if _has_sharded(optimizer) else contextlib.nullcontext():
         in_lockstep = _enter_step(body, optimizer, has_closure, is_compiled=False)
         with closing_with(_native.leave_collective):

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from lazyshard._core.tensor import is_sharded
+from lazyshard._core.wrappers import holds_shards
 from lazyshard._patches.patch import Function
 
 
 def _check_not_sharded(wrapper: str, parameters: Iterable[tuple[str, torch.Tensor]]) -> None:
     for name, parameter in parameters:
-        if is_sharded(parameter):
+        if holds_shards(parameter):
             raise RuntimeError(
                 f"lazyshard: '{name}' is sharded, and its gradient is averaged already, so the "
                 f"model must not be wrapped in {wrapper}. Run the script with `-m lazyshard`, or "

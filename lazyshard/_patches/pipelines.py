@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 
 from lazyshard import _native
-from lazyshard._core.tensor import is_sharded
+from lazyshard._core import wrappers
 from lazyshard._module import gates
 from lazyshard._module.no_sync import no_sync, unsynced_parameters
 from lazyshard._patches import backward
@@ -19,7 +19,7 @@ from lazyshard._patches.patch import Function
 
 
 def _trained(module: nn.Module) -> list[nn.Parameter]:
-    return [p for p in module.parameters() if p.requires_grad and is_sharded(p)]
+    return [p for p in module.parameters() if p.requires_grad and wrappers.holds_shards(p)]
 
 
 def averaging_once(step: Function) -> Function:
@@ -33,7 +33,8 @@ def averaging_once(step: Function) -> Function:
         with contextlib.ExitStack() as stack:
             for module in modules:
                 stack.enter_context(no_sync(module))
-            _native.keep_gradients_local(parameters)
+            with wrappers.gradients_on_carriers(parameters):
+                _native.keep_gradients_local(list(map(wrappers.carrier_of, parameters)))
             result = step(self, *args, **kwargs)
         if set(map(id, parameters)) - set(map(id, unsynced_parameters())):
             backward.shadow()

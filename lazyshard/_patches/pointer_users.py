@@ -8,7 +8,8 @@ from typing import Any
 from torch import nn
 
 from lazyshard import _compat
-from lazyshard._core.tensor import is_lazy, is_sharded
+from lazyshard._core.tensor import is_lazy
+from lazyshard._core.wrappers import holds_shards
 from lazyshard._module.host_copies import weights_to_save
 from lazyshard._module.summon import summon_full_params
 from lazyshard._patches.patch import Function
@@ -29,7 +30,7 @@ def with_weights_on_host(method: Function) -> Function:
 
     @_adapter_of(method)
     def wrapper(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if not any(map(is_sharded, self.parameters())):
+        if not any(map(holds_shards, self.parameters())):
             return method(self, *args, **kwargs)
         bound = signature.bind(self, *args, **kwargs)
         if "state_dict" in signature.parameters:

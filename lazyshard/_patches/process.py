@@ -9,7 +9,7 @@ import threading
 
 from lazyshard import _native
 from lazyshard._core import signals
-from lazyshard._module import early_steps
+from lazyshard._module import early_steps, wrapped
 from lazyshard._patches import backward
 
 
@@ -25,6 +25,8 @@ def _check_interrupt(signalled: bool) -> None:
 
 def give_callbacks() -> None:
     _native.provide("_step_parameters", early_steps.step)
+    _native.provide("_unwrap_gradient", wrapped.unwrap_gradient)
+    _native.provide("_wrap_gradients", wrapped.wrap_gradients)
     _native.provide("_check_interrupt", _check_interrupt)
     _native.watch_for_interrupts(True)
     atexit.register(_native.watch_for_interrupts, False)

@@ -10,6 +10,7 @@ from lazyshard._patches import (
     compiled_graphs,
     data_ptr,
     dcp,
+    low_bit,
     new_ops,
     optimizers,
     other_wrappers,
@@ -38,6 +39,7 @@ PATCHES = [
     ),
     Patch(_SCHEDULES, "PipelineScheduleSingle.step", pipelines.averaging_once),
     Patch(_SCHEDULES, "PipelineScheduleMulti.step", pipelines.averaging_once),
+    Patch("torchao.optim.adam", "_AdamBase._new_buffer", low_bit.sharding_at_once, ("self", "p")),
     # What bypasses the dispatcher.
     Patch("torch", "Tensor.data_ptr", data_ptr.gathering),
     *(

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from lazyshard._api.model import shard
-from lazyshard._core.tensor import is_sharded
+from lazyshard._core.wrappers import holds_shards
 from lazyshard._module import other_wrappers, registry
 
 
@@ -41,7 +41,7 @@ def _check_kept(model: nn.Module, device: torch.device | None) -> None:
                 "its gradient would not be averaged. Shard the whole model, or leave that to the "
                 "trainer."
             )
-        if sharding is not None and device is not None and is_sharded(parameter):
+        if sharding is not None and device is not None and holds_shards(parameter):
             home = sharding.policy.device or parameter.device
             if home.type != device.type:
                 raise ValueError(
@@ -53,12 +53,12 @@ def _check_kept(model: nn.Module, device: torch.device | None) -> None:
 def _move_the_rest(module: nn.Module, device: torch.device, ignored: set[int]) -> None:
     """What `shard` has not moved: the state of metrics, and all that is outside a sharded part."""
     if not any(
-        is_sharded(t) or id(t) in ignored for t in (*module.parameters(), *module.buffers())
+        holds_shards(t) or id(t) in ignored for t in (*module.parameters(), *module.buffers())
     ):
         module.to(device)
         return
     for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
-        if not is_sharded(tensor) and id(tensor) not in ignored and tensor.device != device:
+        if not holds_shards(tensor) and id(tensor) not in ignored and tensor.device != device:
             tensor.data = tensor.data.to(device)
     for child in module.children():
         _move_the_rest(child, device, ignored)

@@ -23,6 +23,7 @@ from lazyshard._core.tensor import is_sharded
 from lazyshard._module import registry
 from lazyshard._module.whole_tensors import WholeTensors
 from lazyshard._trainers.sharding import checked_options
+from lazyshard.hf._parallel import load_in_parallel
 from lazyshard.hf._reading import reading_sparingly
 
 
@@ -142,6 +143,8 @@ def device_in(device_map: Any) -> Any:
 
 def load_sharded(load: Callable[..., Any], options: dict[str, Any], kwargs: dict[str, Any]) -> Any:
     """Collective. `load(**kwargs)` is a call of Transformers' `from_pretrained`."""
+    if kwargs.get("distributed_config") is not None:
+        return load_in_parallel(functools.partial(load, **kwargs), options)
     device = options.pop("device", None)
     if (device_map := kwargs.pop("device_map", None)) is not None:
         if device_in(device_map) is None:
@@ -178,7 +181,8 @@ def from_pretrained(
         auto_class: Such as `AutoModelForCausalLM`, or a model's own class.
         name_or_folder: A name on the Hugging Face Hub, or a folder.
         shard_options: Keywords for `lazyshard.shard`. The `device` is by default the CPU.
-        from_pretrained_kwargs: Those of Transformers, such as `dtype` or `num_labels`.
+        from_pretrained_kwargs: Those of Transformers, such as `dtype` or `num_labels`. With a
+            `distributed_config`, lazyshard does the sharding that `fsdp_size` asks for.
     """
     options = checked_options(
         shard_options, fixed="ignore", why="there is no model to name parts of yet"

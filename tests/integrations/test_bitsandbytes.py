@@ -1,6 +1,8 @@
 """LoRA on a base that bitsandbytes has quantized matches the unsharded model."""
 
+import collections
 import copy
+import functools
 import importlib.util
 import sys
 
@@ -8,7 +10,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from cases.common import seeded
+from dispatch.test_modes import OpLog
 from parity import averaging_by_hand
+from ranks import rank_device
+from torch.utils._pytree import tree_map_only
 
 import lazyshard
 from integrations.common import (
@@ -30,6 +35,7 @@ KINDS = {
     "int8": dict(load_in_8bit=True),
 }
 each_kind = pytest.mark.parametrize("kind", KINDS)
+CUDA_KERNELS = ["quantize_4bit", "dequantize_4bit", "gemm_4bit", "gemv_4bit", "quantize_blockwise", "dequantize_blockwise", "int8_vectorwise_quant", "int8_linear_matmul", "int8_mm_dequant", "optimizer_update_8bit_blockwise", "optimizer_update_32bit"]
 
 
 def import_bitsandbytes():
@@ -184,3 +190,79 @@ def test_a_low_bit_optimizer_whose_blocks_straddle_the_shards(folder, *, name):
     for model, optimizer in sharded, resumed:
         assert all_sharded(state["state1"] for state in optimizer.state.values())
         assert lazyshard.stats(model).private_bytes == 0
+
+
+@functools.cache
+def with_kernels_that_take_pointers():
+    """The simulator's kernels ask for each operand's address first, as those for CUDA do."""
+    bitsandbytes, calls = import_bitsandbytes(), collections.Counter()
+
+    def kernel(op, *args, **kwargs):
+        calls[op.name()] += 1
+        tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
+        assert all(bitsandbytes.functional.get_ptr(t).value for t in tensors if t.numel())
+        copies = [arg.cpu() if isinstance(arg, torch.Tensor) else arg for arg in args]
+        result = op(*copies, **kwargs)
+        for formal, arg, value in zip(op._schema.arguments, args, copies):
+            if formal.is_write and arg is not None:
+                arg.copy_(value)
+        return tree_map_only(torch.Tensor, lambda t: t.to(rank_device()), result)
+
+    for name in CUDA_KERNELS:
+        op = getattr(torch.ops.bitsandbytes, name).default
+        torch.library.register_kernel(op, "sim", functools.partial(kernel, op))
+    return bitsandbytes, calls
+
+
+def check_on_the_simulator(is_quantized_first):
+    bitsandbytes, calls = with_kernels_that_take_pointers()
+
+    def build(device=None):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(
+            torch.nn.Linear(80, 64),
+            bitsandbytes.nn.Linear4bit(64, 64, bias=False, quant_type="nf4"),
+            bitsandbytes.nn.Linear8bitLt(64, 8, bias=False, has_fp16_weights=False),
+        )
+        return model.to(device) if device else model
+
+    def train(model):
+        optimizer = bitsandbytes.optim.AdamW8bit(model[0].parameters(), lr=0.01)
+        for step in range(3):
+            x = torch.randn(4, 80, generator=seeded(step * 2 + dist.get_rank()))
+            model(x.to(rank_device())).float().square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return optimizer.state[model[0].weight]["state1"]
+
+    plain = build(rank_device())
+    sharded = lazyshard.shard(build("cpu" if is_quantized_first else None), device=rank_device())
+    with averaging_by_hand([plain]):
+        train(plain)
+    calls.clear()
+    assert all_sharded([train(sharded), *packed_tensors(sharded)])
+    assert {"bitsandbytes::gemm_4bit", "bitsandbytes::optimizer_update_8bit_blockwise"} <= {*calls}
+    if dist.get_rank() == 1:
+        x = torch.ones(1, 80, device=rank_device())
+        with torch.no_grad():
+            assert_near(sharded(x).cpu(), plain(x).cpu())
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize(("transport", "is_quantized_first"), [("c10d", True), ("peer", False)])
+def test_on_a_device_whose_kernels_take_pointers(world, transport, is_quantized_first):
+    world(2, "sim").run(
+        check_on_the_simulator, is_quantized_first, transport=transport, seconds=180
+    )
+
+
+@each_kind
+@on_two_ranks
+def test_a_mode_sees_the_ops_of_the_unsharded_model(folder, *, kind):
+    def ops(run):
+        run.train()
+        with OpLog() as log:
+            run.train()
+        return log.ops
+
+    assert ops(Run(lazyshard.shard(quantized(folder, kind)))) == ops(Run(quantized(folder, kind)))

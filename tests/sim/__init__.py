@@ -106,6 +106,7 @@ def _make_backend(name, group, _options):
     options = dist.ProcessGroupGloo._Options()
     options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
     options._timeout, options._threads = group.timeout, 1
+    options.global_ranks_in_group = group.global_ranks_in_group
     gloo = dist.ProcessGroupGloo(store, rank, size, options)
     carrier = dist.ProcessGroup(store, rank, size)
     carrier._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, gloo)

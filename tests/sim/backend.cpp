@@ -177,6 +177,7 @@ class Backend final : public c10d::Backend {
         store_(std::move(store)),
         communicator_(gloo, /*spins=*/!is_like_gloo()) {
     options_->group_name = group_name;
+    options_->global_ranks_in_group = gloo->getBackendOptions()->global_ranks_in_group;
   }
 
   const std::string getBackendName() const override { return options_->backend; }

@@ -1,8 +1,10 @@
 #include "csrc/runtime/reduce/backward_pass.h"
 
 #include <ATen/ops/empty_strided.h>
+#include <ATen/ops/zeros_like.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 
+#include "csrc/compat/subclass_guard.h"
 #include "csrc/device/no_dispatch_guard.h"
 #include "csrc/runtime/pin.h"
 #include "csrc/runtime/reduce/publishing.h"
@@ -26,7 +28,10 @@ at::Tensor flat_gradient(const at::Tensor& grad, const at::Tensor& parameter) {
 // Under a dispatch mode, passes the gradient through the ops that AccumulateGrad would have run.
 at::Tensor as_modes_expect(const at::Tensor& grad, const at::Tensor& parameter, bool has_grad) {
   at::Tensor result;
-  if (has_grad) {
+  if (has_grad && grad.key_set().has(c10::DispatchKey::Python)) {
+    const compat::SubclassGuard hidden;
+    result = at::zeros_like(grad);
+  } else if (has_grad) {
     const NoDispatchGuard hidden;
     result = at::empty_strided(parameter.sizes(), parameter.strides(),
                                grad.options().layout(at::kStrided))
@@ -39,7 +44,11 @@ at::Tensor as_modes_expect(const at::Tensor& grad, const at::Tensor& parameter, 
 }  // namespace
 
 BackwardPass::BackwardPass(std::shared_ptr<ShardingContext> context, const Backward& backward)
-    : context_(std::move(context)), runtime_(context_->runtime()), local_(backward.local) {
+    : context_(std::move(context)),
+      runtime_(context_->runtime()),
+      local_(backward.local),
+      unwrap_(backward.unwrap),
+      wrap_(backward.wrap) {
   if (!backward.stepped.empty()) {
     stepper_.emplace(*context_, backward);
   }
@@ -63,9 +72,9 @@ BackwardPass::BackwardPass(std::shared_ptr<ShardingContext> context, const Backw
     reducer_.emplace(runtime_, planned);
   });
   for (Leaf& leaf : leaves_) {
-    if (leaf.shard && !leaf.local && leaf.tensor.requires_grad() && leaf.tensor.is_leaf()) {
+    if (leaf.shard && !leaf.local && leaf.variable.requires_grad() && leaf.variable.is_leaf()) {
       leaf.hook = std::make_unique<GradHook>(
-          leaf.tensor, [this, &leaf](const at::Tensor& grad) { arrive(leaf, grad); });
+          leaf.variable, [this, &leaf](const at::Tensor& grad) { arrive(leaf, grad); });
     }
   }
 }
@@ -124,17 +133,23 @@ void BackwardPass::arrive(Leaf& leaf, const at::Tensor& grad) {
               context_->global_rank(), ", backward(create_graph=True) reached ", leaf.shard->name,
               ", whose averaged gradient cannot carry a graph. Use torch.autograd.grad, or pass "
               "inputs= to backward.");
-  TORCH_CHECK(!grad.key_set().has(c10::DispatchKey::Python), "lazyshard: on rank ",
-              context_->global_rank(), ", the gradient of ", leaf.shard->name,
-              " is a tensor subclass, which cannot be averaged. Use torch.autograd.grad.");
-  TORCH_CHECK(leaf.tensor.grad_dtype() || grad.element_size() <= size_of(leaf.gradient.dtype),
+  TORCH_CHECK(leaf.variable.grad_dtype() || grad.element_size() <= size_of(leaf.gradient.dtype),
               "lazyshard: on rank ", context_->global_rank(), ", the gradient of ",
               leaf.shard->name, " is ", grad.scalar_type(),
               " and its grad_dtype is None. Set grad_dtype to that dtype.");
-  const at::Tensor seen =
-      c10::impl::dispatch_mode_enabled()
-          ? as_modes_expect(grad, leaf.tensor, leaf.arrived || leaf.tensor.grad().defined())
+  const auto is_subclass = [](const at::Tensor& tensor) {
+    return tensor.key_set().has(c10::DispatchKey::Python);
+  };
+  at::Tensor seen =
+      c10::impl::dispatch_mode_enabled() && (leaf.is_wrapped() || !is_subclass(grad))
+          ? as_modes_expect(grad, leaf.variable, leaf.arrived || leaf.tensor.grad().defined())
           : grad;
+  if (leaf.is_wrapped() && is_subclass(seen)) {
+    seen = unwrap_(leaf.variable, seen);
+  }
+  TORCH_CHECK(!is_subclass(seen), "lazyshard: on rank ", context_->global_rank(),
+              ", the gradient of ", leaf.shard->name,
+              " is a tensor subclass, which cannot be averaged. Use torch.autograd.grad.");
   const NoDispatchGuard hidden;
   const at::Tensor flat = flat_gradient(seen, leaf.tensor);
   const std::lock_guard lock(mutex_);
@@ -197,14 +212,14 @@ void BackwardPass::finish(bool completed) {
 // What the program has put in `.grad` by itself since the hooks last looked.
 void BackwardPass::take_remaining_grads() {
   for (Leaf& leaf : leaves_) {
-    if (!leaf.shard || leaf.local || leaf.stepped || !leaf.tensor.is_leaf()) {
+    if (!leaf.shard || leaf.local || leaf.stepped || !leaf.variable.is_leaf()) {
       continue;
     }
     if (leaf.planned) {
       take_plain_grad(leaf);
     } else if (leaf.look_at_grad() && !leaf.found.is_same(leaf.kept)) {
       leaf.disturbed = leaf.kept.defined();
-      leaf.written = leaf.found.defined() && leaf.tensor.requires_grad();
+      leaf.written = leaf.found.defined() && leaf.variable.requires_grad();
       leaf.arrived = leaf.arrived || leaf.written;
     }
   }
@@ -292,10 +307,23 @@ void BackwardPass::reduce_late(Leaves leaves) {
   Reducer(runtime_, gradients).finish();
 }
 
+void BackwardPass::wrap_gradients() const {
+  std::vector<at::Tensor> wrappers;
+  for (const Leaf& leaf : leaves_) {
+    if (leaf.arrived && leaf.is_wrapped()) {
+      wrappers.push_back(leaf.variable);
+    }
+  }
+  if (!wrappers.empty()) {
+    wrap_(wrappers);
+  }
+}
+
 void BackwardPass::run_hooks() const {
+  const compat::SubclassGuard for_wrappers;
   for (const Leaf& leaf : leaves_) {
     if (leaf.arrived) {
-      run_accumulation_hook(leaf.tensor);
+      run_accumulation_hook(leaf.variable);
     }
   }
 }

@@ -16,6 +16,8 @@ class BackwardPass {
   // Collective. Sets every `.grad`, unless the backward raised on some rank.
   void finish(bool completed);
 
+  // Hands the averages of carriers to their wrappers.
+  void wrap_gradients() const;
   // Runs the users' post-accumulate hooks, which now see averaged gradients.
   void run_hooks() const;
 
@@ -32,6 +34,8 @@ class BackwardPass {
   const std::shared_ptr<ShardingContext> context_;
   Runtime& runtime_;
   const Backward::Set local_;
+  const Backward::Unwrap unwrap_;
+  const Backward::Visit wrap_;
   std::optional<EarlyStepper> stepper_;
   std::mutex mutex_;                                     // Autograd has a thread for each device.
   std::unordered_map<c10::Device, StreamUses> streams_;  // On which gradients have arrived.

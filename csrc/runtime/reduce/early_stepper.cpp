@@ -1,5 +1,6 @@
 #include "csrc/runtime/reduce/early_stepper.h"
 
+#include "csrc/compat/subclass_guard.h"
 #include "csrc/runtime/reduce/grad_votes.h"
 #include "csrc/runtime/reduce/publishing.h"
 #include "csrc/runtime/runtime.h"
@@ -48,10 +49,11 @@ void EarlyStepper::step(Leaves leaves) {
         end_accumulating(runtime, leaves.subspan(index, 1));
         leaf.stepped = true;
         leaf.kept = leaf.found = leaf.gradient.out = at::Tensor();
-        parameters.push_back(leaf.tensor);
+        parameters.push_back(leaf.variable);
       }
     }
     const at::ThreadLocalStateGuard as_in_the_program(programs_state_);
+    const compat::SubclassGuard for_wrappers;
     step_(parameters);
   };
   runtime.fences.pause("a step inside backward()",

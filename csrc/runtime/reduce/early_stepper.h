@@ -23,7 +23,7 @@ class EarlyStepper {
   void step(Leaves leaves);
 
   ShardingContext& context_;
-  const std::function<void(const std::vector<at::Tensor>&)> step_;
+  const Backward::Visit step_;
   const at::ThreadLocalState programs_state_;
   bool failed_ = false;
 };

@@ -58,14 +58,18 @@ at::Tensor make_forward_cast(const at::Tensor& parameter, std::optional<c10::Sca
   at::Tensor cast =
       make_lazy_tensor(c10::Storage(storage.context().cast(storage, dtype, /*follows=*/true)),
                        dtype, parameter.sizes(), parameter.strides());
-  if (!parameter.is_inference()) {
+  attach_forward_cast(cast, parameter);
+  return cast;
+}
+
+void attach_forward_cast(const at::Tensor& cast, const at::Tensor& parameter) {
+  if (!parameter.is_inference() && !cast.is_inference()) {
     cast.unsafeGetTensorImpl()->set_version_counter(
         parameter.unsafeGetTensorImpl()->version_counter());
   }
-  if (parameter.requires_grad()) {
+  if (parameter.requires_grad() && !cast.is_inference()) {
     torch::autograd::set_history(cast, compat::make_node<ForwardCastBackward>(parameter));
   }
-  return cast;
 }
 
 }  // namespace lazyshard

@@ -12,4 +12,7 @@ std::optional<c10::ScalarType> param_dtype_of(const at::Tensor& parameter);
 // Its dtype is by default the `param_dtype`. A tensor that needs no such cast is returned as it is.
 at::Tensor make_forward_cast(const at::Tensor& parameter, std::optional<c10::ScalarType> wish);
 
+// Gives `cast`, which has no history yet, that of such a cast of `parameter`.
+void attach_forward_cast(const at::Tensor& cast, const at::Tensor& parameter);
+
 }  // namespace lazyshard

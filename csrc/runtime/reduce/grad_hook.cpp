@@ -54,7 +54,7 @@ bool GradHook::hand_over(autograd::Node& accumulator, const at::Tensor& grad) {
   auto& hooks = accumulator.pre_hooks();
   auto* hook = hooks.size() == 1 ? dynamic_cast<Hook*>(hooks.front().get()) : nullptr;
   if (hook == nullptr || !accumulator.tensor_pre_hooks().empty() || c10::GradMode::is_enabled() ||
-      compat::backward_captures_gradients()) {
+      compat::backward_captures_gradients() || grad.key_set().has(c10::DispatchKey::Python)) {
     return false;
   }
   const NoDispatchGuard hidden;

@@ -4,6 +4,7 @@
 
 #include "csrc/runtime/origins.h"
 #include "csrc/runtime/reduce/reach.h"
+#include "csrc/runtime/reduce/wrappers.h"
 #include "csrc/runtime/runtime.h"
 #include "csrc/tensor/geometry.h"
 #include "csrc/util/hash.h"
@@ -41,21 +42,22 @@ std::vector<Leaf> survey(Runtime& runtime, const Backward& backward) {
       continue;
     }
     leaf.tensor = tensor;
+    const at::Tensor& variable = leaf.variable = autograd_leaf_of(tensor);
     leaf.shard = ShardedStorage::of(tensor)->shared_shard();
     Shard& shard = *leaf.shard;
     shard.init.end_start();
     check_origin(*ShardedStorage::of(tensor));
-    shard.init.follows_origin = shard.init.follows_origin && tensor.requires_grad();
+    shard.init.follows_origin = shard.init.follows_origin && variable.requires_grad();
     leaf.gradient.parameter = &shard;
     leaf.gradient.dtype = shard.dtype;
     leaf.gradient.transport = shard.gather.unit != nullptr ? shard.gather.unit->transport : nullptr;
-    if (!tensor.is_leaf()) {
+    if (!variable.is_leaf()) {
       continue;
     }
     const at::Tensor& grad = tensor.grad();
     leaf.look_at_grad();
     leaf.gradient.dtype =
-        tensor.grad_dtype().value_or(grad.defined() ? grad.scalar_type() : shard.dtype);
+        variable.grad_dtype().value_or(grad.defined() ? grad.scalar_type() : shard.dtype);
     if (leaf.gradient.dtype != shard.dtype) {
       runtime.store.expect_alike(shard, "the choice of grad_dtype",
                                  static_cast<uint64_t>(leaf.gradient.dtype));
@@ -64,9 +66,10 @@ std::vector<Leaf> survey(Runtime& runtime, const Backward& backward) {
       shard.grad.is_aliased = grad.defined() && is_ordinary(grad) && source_of(grad) == nullptr &&
                               grad.is_non_overlapping_and_dense() && grad.storage().use_count() > 1;
     }
-    leaf.local = tensor.requires_grad() && backward.local.contains(tensor.unsafeGetTensorImpl());
-    leaf.in_graph = tensor.requires_grad() && is_awaited(tensor, graph);
-    if (!tensor.requires_grad() || leaf.local) {
+    leaf.local =
+        variable.requires_grad() && backward.local.contains(variable.unsafeGetTensorImpl());
+    leaf.in_graph = variable.requires_grad() && is_awaited(tensor, graph);
+    if (!variable.requires_grad() || leaf.local) {
       continue;
     }
     leaf.gradient.awaited = leaf.in_graph;
@@ -74,10 +77,10 @@ std::vector<Leaf> survey(Runtime& runtime, const Backward& backward) {
     leaf.arrived = grad.defined() && ShardedStorage::of(grad) == nullptr &&
                    !grad.key_set().has(c10::DispatchKey::Python);
     // With several parameters on one storage, the backward may have finished with only one.
-    leaf.steps_early = backward.stepped.contains(tensor.unsafeGetTensorImpl()) &&
+    leaf.steps_early = backward.stepped.contains(variable.unsafeGetTensorImpl()) &&
                        !shard.grad.comes_late.value_or(nests) && !shard.grad.tied &&
                        !shard.grad.is_aliased && !shard.is_private &&
-                       !has_accumulation_hook(tensor);
+                       !has_accumulation_hook(variable);
     if (is_laid_out_like(grad, tensor) && grad.scalar_type() == leaf.gradient.dtype) {
       leaf.kept = grad;
     }

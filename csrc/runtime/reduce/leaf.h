@@ -19,8 +19,10 @@ struct Leaf {
   }
 
   bool edited() const { return unedited.defined(); }
+  bool is_wrapped() const { return !variable.is_same(tensor); }
 
-  at::Tensor tensor;  // Undefined if this rank has dropped or unsharded it.
+  at::Tensor tensor;    // Undefined if this rank has dropped or unsharded it.
+  at::Tensor variable;  // Autograd's leaf: `tensor`, or its wrapper. See Note [Wrappers].
   ShardPtr shard;
   bool in_graph = false;
 

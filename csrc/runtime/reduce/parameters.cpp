@@ -1,5 +1,7 @@
 #include "csrc/runtime/reduce/parameters.h"
 
+#include <c10/core/impl/TorchDispatchModeTLS.h>
+
 #include "csrc/compat/autograd.h"
 #include "csrc/runtime/guards/no_sync.h"
 #include "csrc/runtime/runtime.h"
@@ -25,12 +27,14 @@ void Parameters::rearrange(std::span<const int32_t> positions) {
   }
 }
 
-void StrayBackwardCheck::operator()(const at::Tensor& tensor) {
+void StrayBackwardCheck::operator()(const at::Tensor& leaf) {
+  const at::Tensor tensor = carrier_ ? at::Tensor(carrier_->lock()) : leaf;
   const ShardedStorage* storage = ShardedStorage::of(tensor);
   if (storage != nullptr) {
     Runtime::of(*storage).watchdog.check();  // A context that has failed gets no BackwardPass.
   }
-  const bool is_traced = tensor.grad().key_set().has(c10::DispatchKey::Python);
+  const bool is_traced = carrier_ ? c10::impl::dispatch_mode_enabled()
+                                  : leaf.grad().key_set().has(c10::DispatchKey::Python);
   if (is_traced || (storage != nullptr && storage->shard().grad.unsynced)) {
     return;
   }

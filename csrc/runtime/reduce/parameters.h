@@ -29,8 +29,15 @@ class Parameters {
 
 // Fires only if autograd itself accumulates into a sharded parameter, which means that backward
 // ran outside a BackwardPass and the gradient is one rank's alone.
-struct StrayBackwardCheck : torch::autograd::PostAccumulateGradHook {
-  void operator()(const at::Tensor& tensor) override;
+class StrayBackwardCheck : public torch::autograd::PostAccumulateGradHook {
+ public:
+  explicit StrayBackwardCheck(const at::Tensor& carrier) : carrier_(carrier.getIntrusivePtr()) {}
+  StrayBackwardCheck() = default;
+
+  void operator()(const at::Tensor& leaf) override;
+
+ private:
+  std::optional<Parameters::Entry> carrier_;  // If the leaf is a wrapper. See Note [Wrappers].
 };
 
 }  // namespace lazyshard

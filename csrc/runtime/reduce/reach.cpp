@@ -1,6 +1,7 @@
 #include "csrc/runtime/reduce/reach.h"
 
 #include "csrc/runtime/guards/no_sync.h"
+#include "csrc/runtime/reduce/wrappers.h"
 #include "csrc/runtime/registry.h"
 #include "csrc/runtime/runtime.h"
 #include "csrc/runtime/setup/native_models.h"
@@ -38,8 +39,8 @@ Nodes walk_graph(c10::ArrayRef<at::Tensor> roots,
 bool has_averaged_parameter(const Runtime& runtime, const Backward::Set& local) {
   const auto is_averaged = [&](const Parameters::Entry& entry) {
     const at::Tensor tensor(entry.lock());  // Another rank may still have one that is gone.
-    return !tensor.defined() ||
-           (tensor.requires_grad() && !local.contains(tensor.unsafeGetTensorImpl()));
+    const at::Tensor& leaf = autograd_leaf_of(tensor);
+    return !leaf.defined() || (leaf.requires_grad() && !local.contains(leaf.unsafeGetTensorImpl()));
   };
   return std::ranges::any_of(runtime.parameters.entries(), is_averaged) ||
          std::ranges::any_of(runtime.replicas.entries(), is_averaged);
@@ -64,7 +65,8 @@ Reach find_reach(c10::ArrayRef<at::Tensor> roots, Backward::Set local) {
   const auto note_leaf = [&](const at::Tensor& leaf) {
     const auto has_it = [&](const auto& context) {
       const Runtime& runtime = context->runtime();
-      return (runtime.parameters.contains(leaf) && ShardedStorage::of(leaf) != nullptr) ||
+      const at::Tensor& tensor = carrier_of(leaf);
+      return (runtime.parameters.contains(tensor) && ShardedStorage::of(tensor) != nullptr) ||
              runtime.replicas.contains(leaf) || find_native_parameter(leaf);
     };
     if (local.contains(leaf.unsafeGetTensorImpl())) {
@@ -117,7 +119,7 @@ bool is_alone(const Reach& reach, bool has_other_model) {
 
 // A parameter that was read but is in no graph may be in a reentrant checkpoint.
 bool is_awaited(const at::Tensor& parameter, const Nodes& graph) {
-  const auto existing = compat::existing_grad_accumulator(parameter);
+  const auto existing = compat::existing_grad_accumulator(autograd_leaf_of(parameter));
   return existing ? graph.count(existing.get()) > 0
                   : ShardedStorage::of(parameter)->shard().gather.used;
 }
@@ -133,8 +135,9 @@ void begin_alone(Runtime& runtime, const Backward& backward) {
   const Nodes graph = backward.local.empty() ? Nodes() : reachable_nodes(backward.roots);
   for (const Parameters::Entry& entry : runtime.parameters.entries()) {
     const at::Tensor tensor(entry.lock());
-    if (ShardedStorage::of(tensor) != nullptr && tensor.requires_grad() && tensor.is_leaf() &&
-        backward.local.contains(tensor.unsafeGetTensorImpl())) {
+    const at::Tensor& leaf = autograd_leaf_of(tensor);
+    if (ShardedStorage::of(tensor) != nullptr && leaf.requires_grad() && leaf.is_leaf() &&
+        backward.local.contains(leaf.unsafeGetTensorImpl())) {
       keep_gradient_local(tensor, is_awaited(tensor, graph));
     }
   }

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from cases.common import seeded
+from dispatch.test_modes import OpLog
 from ranks import on_ranks
 from torch import nn
 from torch.distributed import pipelining
@@ -16,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from twins import gradients, weights
 
 import lazyshard
+from parallel.common import assert_same_ops
 
 SINGLE = "GPipe", "1F1B"
 LOOPED = "LoopedBFS", "Interleaved1F1B", "InterleavedZeroBubble"
@@ -176,3 +178,34 @@ def test_one_rank_reads_a_stage_and_a_pipeline_evaluates_alone():
         with torch.no_grad():
             assert_close(sharded.run(1, "eval"), plain.run(1, "eval"))
     dist.barrier()
+
+
+@on_ranks(4, ["shm"])
+def test_a_mode_sees_the_ops_of_the_unsharded_pipeline():
+    def ops(pipeline):
+        pipeline.is_plain = False
+        pipeline.run(0)
+        pipeline.model.zero_grad()
+        with OpLog() as log:
+            pipeline.run(1)
+        return log.ops
+
+    for name, order in zip(WHOLE_AND_SPLIT, [list, sorted]):  # A split backward iterates a set.
+        assert_same_ops(order(ops(Pipeline(name, sharding()))), order(ops(Pipeline(name))))
+
+
+def check_resuming(folder):
+    saved = Pipeline("1F1B", sharding())
+    saved.train()
+    share = sum(-(-p.numel() // 2) * p.itemsize for p in saved.model.parameters())
+    assert sum(lazyshard.local_shard(p).nbytes for p in saved.model.parameters()) <= share
+    folder = folder / f"stage-{mesh()['pp'].get_local_rank()}"
+    lazyshard.save(folder, saved.model)
+    alone, _ = dist.new_subgroups(1)
+    smaller = nn.ModuleList([lazyshard.shard(Stage(), group=alone)])
+    lazyshard.load(folder, smaller)
+    assert_close(weights(smaller), weights(saved.model))
+
+
+def test_a_stage_holds_half_its_bytes_and_resumes_at_another_size(world, tmp_path):
+    world(4).run(check_resuming, tmp_path)
