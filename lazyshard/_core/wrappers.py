@@ -36,7 +36,7 @@ def peeled(tensor: Tensor) -> Tensor:
 
 def named_inner(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The ordinary tensors that hold their values, with names such as `weight.qdata`."""
-    found = {}
+    found: dict[str, Tensor] = {}
     for name, tensor in tensors.items():
         if is_wrapper(tensor) and is_wrapper(tensor := peeled(tensor)):
             found |= named_inner({f"{name}.{k}": v for k, v in children_of(tensor).items()})

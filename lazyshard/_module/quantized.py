@@ -65,7 +65,8 @@ def move_scales(root: nn.Module, names: Container[str], device: torch.device | N
                 weight.CB = weight.data
         if vars(weight).get("quant_state") is not None:
             weight.quant_state.to(device)
-        for holder in (weight, layer.state) if is_8_bit else ():
+        holders: list[Any] = [weight, layer.state] if is_8_bit else []
+        for holder in holders:
             if holder.SCB is not None:
                 holder.SCB = holder.SCB.to(device)
 

@@ -35,7 +35,19 @@ KINDS = {
     "int8": dict(load_in_8bit=True),
 }
 each_kind = pytest.mark.parametrize("kind", KINDS)
-CUDA_KERNELS = ["quantize_4bit", "dequantize_4bit", "gemm_4bit", "gemv_4bit", "quantize_blockwise", "dequantize_blockwise", "int8_vectorwise_quant", "int8_linear_matmul", "int8_mm_dequant", "optimizer_update_8bit_blockwise", "optimizer_update_32bit"]
+CUDA_KERNELS = [
+    "quantize_4bit",
+    "dequantize_4bit",
+    "gemm_4bit",
+    "gemv_4bit",
+    "quantize_blockwise",
+    "dequantize_blockwise",
+    "int8_vectorwise_quant",
+    "int8_linear_matmul",
+    "int8_mm_dequant",
+    "optimizer_update_8bit_blockwise",
+    "optimizer_update_32bit",
+]
 
 
 def import_bitsandbytes():

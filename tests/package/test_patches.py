@@ -16,6 +16,8 @@ pytestmark = pytest.mark.core
 
 @pytest.mark.parametrize("patch", PATCHES, ids=lambda patch: f"{patch.module}.{patch.target}")
 def test_its_target_is_there_and_takes_what_the_patch_passes(patch):
+    if patch.module.startswith("torchao"):
+        pytest.importorskip("torchao")
     target = getattr(*patch.find(importlib.import_module(patch.module)))
     if patch.parameters:
         taken = tuple(inspect.signature(target).parameters)
