@@ -10,6 +10,11 @@ struct Operands {
   explicit Operands(const Call& call) {
     call.for_each_tensor([&](const TensorArgument& argument, const at::Tensor& tensor) {
       casts = casts || CastStorage::of(tensor) != nullptr;
+      if (const ShardedStorage* source = source_of(tensor); source != nullptr && !in_part) {
+        const ShardMeta& meta = source->meta();
+        in_part = meta.whole_bytes() > RowUse::kSmallest &&
+                  (call.rule.lookup || tensor.numel() * RowUse::kShare < meta.layout.numel());
+      }
       if (const ShardedStorage* storage = ShardedStorage::of(tensor)) {
         ++sharded;
         may_be_uninitialized = may_be_uninitialized || needs_init_check(*storage);
@@ -23,7 +28,8 @@ struct Operands {
   }
 
   int sharded = 0;
-  bool casts = false;  // Lazy ones.
+  bool casts = false;    // Lazy ones.
+  bool in_part = false;  // It may need only a small part of a large one of either kind.
   // These concern the sharded ones.
   bool may_be_uninitialized = false;
   bool in_scope = false;

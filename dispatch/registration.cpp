@@ -6,6 +6,7 @@
 
 #include "dispatch/casts.h"
 #include "dispatch/counting.h"
+#include "dispatch/rows.h"
 #include "dispatch/run.h"
 #include "dispatch/whole_tensors.h"
 
@@ -179,6 +180,9 @@ class Registrar final {
       };
       wrap(DispatchKey::AutogradCPU, run);
       wrap(kShardedKey, run);
+    }
+    if (name.name == "aten::embedding_backward") {
+      wrap(DispatchKey::AutogradCPU, run_embedding_backward);
     }
     if (auto counting = counting_kernel(*op); counting && !has(kCountingKey)) {
       add(kCountingKey, std::move(*counting));

@@ -45,6 +45,14 @@ constexpr std::array<std::pair<std::string_view, Reduction>, 6> kReductions{
      {"max", Reduction::kMax},
      {"min", Reduction::kMin}}};
 
+constexpr std::array<std::pair<std::string_view, Lookup>, 6> kLookups{
+    {{"embedding", {0, 1, Lookup::By::kIndices}},
+     {"_embedding_bag", {0, 1, Lookup::By::kIndices}},
+     {"_embedding_bag_forward_only", {0, 1, Lookup::By::kIndices}},
+     {"index_select", {0, 2, Lookup::By::kIndices}},
+     {"index", {0, 1, Lookup::By::kIndices}},
+     {"_grouped_mm", {1, 2, Lookup::By::kGroupEnds}}}};
+
 // These write their first argument and do not say so. The other c10d ops only read.
 bool c10d_writes_first(std::string_view name) {
   return name.ends_with('_') && name != "monitored_barrier_";
@@ -189,6 +197,13 @@ Rule::Rule(const c10::OperatorHandle& op)
     if (known != kReductions.end() && !has_out && schema->returns().size() == 1) {
       kind = Kind::kReduction;
       reduction = known->second;
+    }
+    may_read_rows = !find("storage_offset") && (kind == Kind::kOther || kind == Kind::kPointwise ||
+                                                kind == Kind::kCast || kind == Kind::kReduction);
+    const auto* entry =
+        std::ranges::find(kLookups, base, &std::pair<std::string_view, Lookup>::first);
+    if (entry != kLookups.end() && !has_out) {
+      lookup = entry->second;
     }
   } else if (space == "c10d" || space.starts_with("_c10d_functional")) {
     kind = Kind::kCommunication;

@@ -13,7 +13,7 @@
 //   *_like         plain, nothing gathered             sharded
 //   pointwise      gathered                            on shards, if no operand is a plain array
 //   norm           from the owners' partial results    partial, then all-reduce (sum, max... too)
-//   other read     gathered                            gathered
+//   other read     gathered, or the rows that it needs  gathered
 //   pointwise write  on shards; plain operands are sliced. See Note [Fingerprints]
 //   other write      on a gathered copy, of which each rank keeps its part
 //
@@ -34,6 +34,15 @@ enum class Kind {
   kRecordStream,
   kCommunication,  // Keeps using its operands after it returns.
   kOther,
+};
+
+// An op that picks rows of one operand by the values of another. See Note [Row reads].
+struct Lookup {
+  enum class By : uint8_t { kIndices, kGroupEnds };
+
+  size_t table;
+  size_t picks;
+  By by;
 };
 
 class Call;
@@ -74,6 +83,8 @@ struct Rule {
   bool ignores_input = false;  // A fill, or a *_like: the old values of `self` do not matter.
   bool overwrites = false;     // The old values of what it writes do not matter.
   bool zeroes = false;
+  bool may_read_rows = false;  // It sees nothing of its operands' storages but their elements.
+  std::optional<Lookup> lookup;
   std::optional<size_t> writes_only_if;  // A flag without which nothing is written.
   std::optional<size_t> overflow_flag;   // A plain tensor that any rank may raise for all.
 };

@@ -2,6 +2,7 @@
 
 #include "dispatch/casts.h"
 #include "dispatch/handlers/handlers.h"
+#include "dispatch/rows.h"
 #include "dispatch/whole_tensors.h"
 
 namespace lazyshard {
@@ -33,12 +34,8 @@ class InitCheck {
   std::vector<at::Tensor> overwritten_;
 };
 
-}  // namespace
-
-void run_sharded(const Call& call) {
+void run_handler(const Call& call, const Operands& operands) {
   const Handler& handler = call.rule.handler;
-  const Operands operands(call);
-  const InitCheck init(call, operands);
   const bool resolves = operands.casts && handler.casts != Handler::Casts::kLeftLazy;
   const std::vector<Pin> casts =
       resolves ? resolve_casts(call, /*may_keep=*/handler.casts == Handler::Casts::kMadePlain)
@@ -49,6 +46,26 @@ void run_sharded(const Call& call) {
     run_view(call, operands);
   }
   std::ranges::for_each(casts, &Pin::confirm);
+}
+
+void run_on_rows(const Call& call) {
+  const auto contexts = replace_with_rows(call);
+  run_handler(call, Operands(call));
+  for (const auto& context : contexts) {
+    context->confirm_reads(/*had_failed=*/false);
+  }
+}
+
+}  // namespace
+
+void run_sharded(const Call& call) {
+  const Operands operands(call);
+  const InitCheck init(call, operands);
+  if (operands.in_part && call.rule.may_read_rows && !operands.writes) {
+    run_on_rows(call);
+  } else {
+    run_handler(call, operands);
+  }
   init.mark_written();
 }
 

@@ -70,6 +70,11 @@ def without_modes() -> Any:
     return torch.utils._python_dispatch._disable_current_modes()
 
 
+def reattach_hooks(tensor: torch.Tensor) -> None:
+    """After `swap_tensors`, the Python object has hooks that autograd does not know of."""
+    tensor._backward_hooks = tensor._backward_hooks
+
+
 def is_dtensor(value: object) -> bool:
     """Its module is slow to import, and a program that has one has done so."""
     return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))

@@ -115,6 +115,11 @@ check_initialized: Callable[[Tensor], None] = _op("_check_initialized")
 begin_overwrite: Callable[[Tensors, Sequence[float], Tensors], None] = _op("_begin_overwrite")
 end_overwrite: Callable[[Tensors, list[bool], bool], list[bool]] = _op("_end_overwrite")
 
+# Work that one rank does for all: csrc/runtime/workers.h.
+count_workers: Callable[[Tensors, bool], int] = _op("_count_workers")
+gather_to_workers: Callable[[Tensors], Tensor | None] = _op("_gather_to_workers")
+scatter_from_workers: Callable[[Tensors, Tensor | None], Tensors] = _op("_scatter_from_workers")
+
 # Wrappers: csrc/runtime/reduce/wrappers.h.
 set_wrappers: Callable[[Tensors, Tensors], None] = _op("_set_wrappers")
 set_grads: Callable[[Tensors, Sequence[Tensor | None]], None] = _op("_set_grads")
@@ -122,7 +127,7 @@ attach_forward_cast: Callable[[Tensor, Tensor], None] = _op("_attach_forward_cas
 
 # Guards, by handle: csrc/runtime/guards/.
 hold_summon: Callable[[Tensors, list[str], bool, bool, bool, bool], int] = _op("_hold_summon")
-hold_gathered: Callable[[Tensors, bool], int] = _op("_hold_gathered")
+hold_gathered: Callable[[Tensors, bool, bool], int] = _op("_hold_gathered")
 enter_guard: Callable[[int], None] = _op("_enter_guard")
 leave_summon: Callable[[int, bool], None] = _op("leave_summon_full_params")
 leave_gathered: Callable[[int], None] = _op("leave_gathered")
@@ -154,6 +159,7 @@ stats: Callable[[Tensors], dict[str, int]] = _op("stats")
 units_of: Callable[[Tensors], tuple[list[str], list[str], list[int]]] = _op("_units_of")
 local_place: Callable[[Tensor], list[int]] = _op("_local_place")
 row_of: Callable[[Tensor], list[int]] = _op("_row_of")
+column_of: Callable[[Tensor], list[int]] = _op("_column_of")
 name_of: Callable[[Tensor], str] = _op("_name_of")
 count_ranks: Callable[[Tensor], int] = _op("_count_ranks")
 is_first_rank: Callable[[Tensor], bool] = _op("_is_first_rank")

@@ -18,6 +18,7 @@
 #include "csrc/runtime/setup/options.h"
 #include "csrc/runtime/setup/sharding.h"
 #include "csrc/runtime/tensors.h"
+#include "csrc/runtime/workers.h"
 #include "csrc/tensor/geometry.h"
 #include "csrc/util/hash.h"
 #include "dispatch/registration.h"
@@ -155,6 +156,9 @@ TORCH_LIBRARY_FRAGMENT(lazyshard, m) {
   m.def("_take_first_values", &take_first_values);
   m.def("_borrow_buffer", &borrow_buffer);
   m.def("_match_state", &match_state);
+  m.def("_count_workers", &count_workers);
+  m.def("_gather_to_workers", &gather_to_workers);
+  m.def("_scatter_from_workers", &scatter_from_workers);
   m.def("_shard_beside", &shard_beside);
   m.def("_attach_forward_cast", &attach_forward_cast);
   m.def("_set_wrappers", &set_wrappers);
@@ -178,8 +182,8 @@ TORCH_LIBRARY_FRAGMENT(lazyshard, m) {
         return hold_guard(std::make_unique<Summon>(tensors.vec(), names, options));
       });
   m.def(
-      "_hold_gathered", +[](at::TensorList tensors, bool watched) {
-        return hold_guard(std::make_unique<Gathered>(tensors.vec(), watched));
+      "_hold_gathered", +[](at::TensorList tensors, bool watched, bool writable) {
+        return hold_guard(std::make_unique<Gathered>(tensors.vec(), watched, writable));
       });
   m.def("_enter_guard", &enter_guard);
 

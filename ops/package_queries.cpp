@@ -50,6 +50,9 @@ TORCH_LIBRARY_FRAGMENT(lazyshard, m) {
       "_row_of",
       +[](const at::Tensor& tensor) { return row_of(sharded_storage(tensor, "a query")); });
   m.def(
+      "_column_of",
+      +[](const at::Tensor& tensor) { return column_of(sharded_storage(tensor, "a query")); });
+  m.def(
       "_units_of", +[](at::TensorList tensors) {
         const UnitList units = units_of(tensors);
         return std::tuple(units.names, units.transports, units.gathered_bytes);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/graph_task.h>
@@ -64,6 +65,20 @@ inline bool is_inside_backward() { return torch::autograd::get_current_graph_tas
 inline const at::Tensor* leaf_of(const torch::autograd::Node& node) {
   const auto* accumulator = dynamic_cast<const torch::autograd::AccumulateGrad*>(&node);
   return accumulator != nullptr ? &accumulator->variable : nullptr;
+}
+
+// Whether it is the backward of `embedding`.
+inline bool is_lookup(const torch::autograd::Node& node) {
+  return node.name() == "EmbeddingBackward0";
+}
+
+// Even one from which the engine is hiding for now.
+inline bool has_dispatch_mode() { return c10::impl::TorchDispatchModeTLS::stack_len() > 0; }
+
+// Of the gradient that comes to a node with one input.
+inline int64_t count_incoming_elements(const torch::autograd::Node& node) {
+  return c10::multiply_integers(
+      C10_AS_INTARRAYREF_SLOW(node.input_metadata(0).shape_as_dim_vector()));
 }
 
 // Whether `node` may run a backward of its own. Reentrant checkpoints have no common type, and to

@@ -13,6 +13,7 @@ constexpr int kSetup = 2;
 constexpr int kReduce = 3;
 constexpr int kReceipt = 4;
 constexpr int kGather = 5;
+constexpr int kWork = 6;
 constexpr int kFirstReply = 1 << 24;
 constexpr int kReplies = 1 << 24;
 }  // namespace tags

@@ -125,6 +125,25 @@ at::Tensor ShardingContext::copy_of(ShardedStorage& storage) {
   return copy;
 }
 
+bool ShardingContext::may_read_rows(ShardedStorage& storage) {
+  const auto held = runtime_->lock_to_read();
+  return !runtime_->epoch.writes_in_place() && !has_failed() &&
+         runtime_->pins.may_read_rows(storage.shard());
+}
+
+at::Tensor ShardingContext::read_rows(ShardedStorage& storage, c10::ArrayRef<ElementRange> ranges,
+                                      c10::ScalarType dtype) {
+  const auto held = runtime_->lock_to_read();
+  const NoDispatchGuard hidden;
+  Shard& shard = storage.shard();
+  runtime_->refuse_capture(shard.device, "reads", shard.name);
+  check_not_being_summed(*runtime_, shard, "read");
+  runtime_->fences.count_read(shard);
+  runtime_->edits.look(&shard);
+  const bool may = !runtime_->epoch.writes_in_place() && runtime_->pins.may_read_rows(shard);
+  return may ? runtime_->pins.read_rows(shard, ranges, dtype) : at::Tensor();
+}
+
 bool ShardingContext::has_failed() const { return runtime_->watchdog.failed(); }
 
 void ShardingContext::confirm_reads(bool had_failed) const {

@@ -45,6 +45,11 @@ class ShardingContext final : public std::enable_shared_from_this<ShardingContex
   void make_plain(CastStorage& cast);
   // The whole tensor in a new flat buffer, in memory order.
   at::Tensor copy_of(ShardedStorage& storage);
+  // Some ranges of it, end to end and as `dtype`, or nothing if it is better pinned. The first is a
+  // quick test of whether to ask. See Note [Row reads].
+  bool may_read_rows(ShardedStorage& storage);
+  at::Tensor read_rows(ShardedStorage& storage, c10::ArrayRef<ElementRange> ranges,
+                       c10::ScalarType dtype);
   std::vector<Statistic> norms(Storages storages, double order);
   // Throws unless every owner has made the same writes to `storages`.
   void verify(Storages storages);

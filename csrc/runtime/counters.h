@@ -18,6 +18,7 @@ struct Counters {
   std::atomic<int64_t> gather_wait_ns = 0;
   std::atomic<int64_t> reduction_wait_ns = 0;
   std::atomic<int64_t> received_bytes = 0;
+  std::atomic<int64_t> row_reads = 0;
   std::atomic<int64_t> requests = 0;
   std::atomic<int64_t> reductions = 0;
   std::atomic<int64_t> averages = 0;    // Gradients after which all ranks are to step.

@@ -6,6 +6,18 @@
 #include "csrc/tensor/geometry.h"
 
 namespace lazyshard {
+namespace {
+
+std::vector<int64_t> ranks_on(const Channel& channel) {
+  std::vector<int64_t> ranks;
+  ranks.reserve(channel.size());
+  for (int rank = 0; rank < channel.size(); ++rank) {
+    ranks.push_back(channel.global_rank(rank));
+  }
+  return ranks;
+}
+
+}  // namespace
 
 std::map<std::string, int64_t> stats_of(c10::ArrayRef<at::Tensor> tensors) {
   std::map<std::string, int64_t> stats{
@@ -52,6 +64,7 @@ std::map<std::string, int64_t> stats_of(c10::ArrayRef<at::Tensor> tensors) {
   add("gather_wait_ns", &Counters::gather_wait_ns);
   add("reduction_wait_ns", &Counters::reduction_wait_ns);
   add("received_bytes", &Counters::received_bytes);
+  add("row_reads", &Counters::row_reads);
   add("requests", &Counters::requests);
   add("reductions", &Counters::reductions);
   return stats;
@@ -90,13 +103,11 @@ std::vector<int64_t> local_place(const at::Tensor& tensor) {
 }
 
 std::vector<int64_t> row_of(const ShardedStorage& storage) {
-  const Channel& channel = Runtime::of(storage).channel;
-  std::vector<int64_t> ranks;
-  ranks.reserve(channel.size());
-  for (int rank = 0; rank < channel.size(); ++rank) {
-    ranks.push_back(channel.global_rank(rank));
-  }
-  return ranks;
+  return ranks_on(Runtime::of(storage).channel);
+}
+
+std::vector<int64_t> column_of(const ShardedStorage& storage) {
+  return ranks_on(Runtime::of(storage).mesh.replicate_dim());
 }
 
 bool were_reached(c10::ArrayRef<at::Tensor> parameters) {

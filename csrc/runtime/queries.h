@@ -25,6 +25,8 @@ std::vector<int64_t> local_place(const at::Tensor& tensor);
 
 // The global ranks of the row that splits a tensor.
 std::vector<int64_t> row_of(const ShardedStorage& storage);
+// The same for those that hold copies of this rank's part.
+std::vector<int64_t> column_of(const ShardedStorage& storage);
 // Whether the last collective backward gave any of them a gradient, on any rank. Also if none is
 // sharded, since only those are watched.
 bool were_reached(c10::ArrayRef<at::Tensor> parameters);

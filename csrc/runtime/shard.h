@@ -1,6 +1,7 @@
 #pragma once
 
 #include "csrc/runtime/counters.h"
+#include "csrc/runtime/gather/row_use.h"
 #include "csrc/store/stored_shard.h"
 
 namespace lazyshard {
@@ -16,6 +17,7 @@ struct GatherState {
   bool read_in_full = false;  // An op has read it, and not a cast of it, since the last backward.
   c10::ScalarType wanted_as;  // The dtype that serves its readers.
   std::optional<c10::ScalarType> param_dtype;  // What mixed precision gives its forward.
+  RowUse rows{};
 };
 
 // How it came by its values; see initialization.h. Any reader may look at the flags.

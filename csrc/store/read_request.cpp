@@ -8,24 +8,38 @@ namespace {
 constexpr size_t kLeadingWords = 3;
 constexpr size_t kItemWords = 4;
 static_assert(kLeadingWords + ReadRequest::kMaxItems * kItemWords <= Message::kMaxWords);
+static_assert(kLeadingWords + kItemWords + 2 * ReadRequest::kMaxRanges <= Message::kMaxWords);
 
 }  // namespace
 
 Message ReadRequest::to_message() const {
   Message message{norm_order ? Message::Type::kNorm : Message::Type::kRead, epoch, tag, writes};
-  message.words = {std::bit_cast<int64_t>(norm_order.value_or(0)), barriers,
+  message.words = {norm_order ? std::bit_cast<int64_t>(*norm_order) : std::ssize(ranges), barriers,
                    static_cast<int64_t>(device_hash)};
   for (const auto& [id, version, dtype] : items) {
     message.words.insert(
         message.words.end(),
         {id, version.number, static_cast<int64_t>(version.history), static_cast<int64_t>(dtype)});
   }
+  for (const auto& [begin, length] : ranges) {
+    message.words.insert(message.words.end(), {begin, length});
+  }
   message.text = newest;
   return message;
 }
 
 std::optional<ReadRequest> ReadRequest::from_message(const Message& message) {
-  const std::vector<int64_t>& words = message.words;
+  std::span<const int64_t> words = message.words;
+  std::span<const int64_t> bounds;
+  if (message.type == Message::Type::kRead && !words.empty() && words[0] != 0) {
+    constexpr size_t kBeforeBounds = kLeadingWords + kItemWords;
+    const auto count = static_cast<size_t>(words[0]);
+    if (count > kMaxRanges || words.size() != kBeforeBounds + 2 * count) {
+      return std::nullopt;
+    }
+    bounds = words.subspan(kBeforeBounds);
+    words = words.first(kBeforeBounds);
+  }
   if (words.size() % kItemWords != kLeadingWords || message.number < tags::kFirstReply ||
       message.number >= tags::kFirstReply + tags::kReplies) {
     return std::nullopt;
@@ -47,6 +61,9 @@ std::optional<ReadRequest> ReadRequest::from_message(const Message& message) {
     request.items.push_back({words[first],
                              {words[first + 1], static_cast<uint64_t>(words[first + 2])},
                              static_cast<c10::ScalarType>(dtype)});
+  }
+  for (size_t first = 0; first < bounds.size(); first += 2) {
+    request.ranges.push_back({bounds[first], bounds[first + 1]});
   }
   return request;
 }

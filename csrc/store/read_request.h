@@ -15,6 +15,7 @@ struct ReadRequest {
   };
 
   static constexpr size_t kMaxItems = 240;
+  static constexpr size_t kMaxRanges = 480;
   // An order for which the owners compute nothing, and only compare versions.
   static constexpr double kVersionsOnly = std::numeric_limits<double>::lowest();
 
@@ -27,6 +28,7 @@ struct ReadRequest {
   uint64_t device_hash = 0;  // See ShardStore::device_hash.
   std::vector<Item> items;
   std::string newest{};  // The name of the item that was made last, which an owner may not have.
+  std::vector<ElementRange> ranges{};  // Of the one item's shard, if not all of that is wanted.
 
   Message to_message() const;
   // Nothing if it is not well-formed.

@@ -78,6 +78,28 @@ void ShardClient::request_parts(std::span<const ReadTarget> targets, Exchange& e
   });
 }
 
+int64_t ShardClient::request_ranges(StoredShard& shard, c10::ArrayRef<ElementRange> ranges,
+                                    Exchange& exchange, std::byte* host) {
+  channel_.watchdog().check(kReadable);
+  const std::array target{ReadTarget{&shard, 0, shard.dtype}};
+  int64_t count = 0;
+  for (const int peer : channel_.peers()) {
+    const std::vector<RangePart> parts = shard.layout.parts_of(ranges, peer);
+    for (size_t first = 0; first < parts.size(); first += ReadRequest::kMaxRanges, ++count) {
+      ReadRequest request = make_request(target);
+      std::vector<Span> places;
+      for (const auto& [in_shard, place] : std::span(parts).subspan(
+               first, std::min(ReadRequest::kMaxRanges, parts.size() - first))) {
+        request.ranges.push_back(in_shard);
+        places.push_back({host + place * shard.itemsize(), in_shard.length * shard.itemsize()});
+      }
+      channel_.post(peer, request.to_message());
+      exchange.receive(peer, request.tag, places, Parts::kScattered);
+    }
+  }
+  return count;
+}
+
 std::vector<double> ShardClient::norms(StoredShards shards, double order) {
   channel_.watchdog().check(kReadable);
   const Fault tolerated = channel_.watchdog().fault();

@@ -28,6 +28,10 @@ class ShardClient {
   void request_parts(std::span<const ReadTarget> targets, Exchange& exchange,
                      c10::function_ref<Span(const ReadTarget&, int peer)> place);
 
+  // The same for some `ranges` of one tensor, end to end from `host`. Returns its requests' count.
+  int64_t request_ranges(StoredShard& shard, c10::ArrayRef<ElementRange> ranges, Exchange& exchange,
+                         std::byte* host);
+
   // The whole tensors' norms, from one number for each owner and tensor.
   std::vector<double> norms(StoredShards shards, double order);
 

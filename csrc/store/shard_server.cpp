@@ -117,9 +117,17 @@ void ShardServer::answer(const Pending& pending) {
   std::vector<Span> parts;
   for (const Snapshot& snapshot : pending.snapshots) {
     const c10::ScalarType dtype = request.items[parts.size()].dtype;
-    const at::Tensor host = downloader_.to_host(snapshot.data, snapshot.written, dtype);
-    reply.keep(host);
-    parts.push_back(span_of(host));
+    const auto add = [&](const at::Tensor& data) {
+      const at::Tensor host = downloader_.to_host(data, snapshot.written, dtype);
+      reply.keep(host);
+      parts.push_back(span_of(host));
+    };
+    if (request.ranges.empty()) {
+      add(snapshot.data);
+    }
+    for (const auto& [begin, length] : request.ranges) {
+      add(snapshot.data.narrow(0, begin, length));
+    }
   }
   reply.send(pending.reader, request.tag, parts, Parts::kScattered);
 }

@@ -21,6 +21,20 @@ ChunkLayout::ChunkLayout(c10::IntArrayRef sizes, c10::IntArrayRef strides, const
   split_ = std::make_shared<const Split>(std::move(split));
 }
 
+std::vector<RangePart> ChunkLayout::parts_of(c10::ArrayRef<ElementRange> ranges, int rank) const {
+  std::vector<RangePart> parts;
+  int64_t place = 0;
+  for (const ElementRange& range : ranges) {
+    const int64_t first = std::max(range.begin, begin(rank));
+    const int64_t end = std::min(range.begin + range.length, begin(rank) + length(rank));
+    if (first < end) {
+      parts.push_back({{first - begin(rank), end - first}, place + first - range.begin});
+    }
+    place += range.length;
+  }
+  return parts;
+}
+
 bool ChunkLayout::is_in_rank_order() const {
   return !split_ ||
          (std::ssize(split_->spec.owners) == ranks_ && std::ranges::is_sorted(split_->places));

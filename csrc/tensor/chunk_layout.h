@@ -22,6 +22,19 @@ struct ChunkSpec {
   std::vector<int64_t> owners;
 };
 
+// Consecutive elements, in shard order.
+struct ElementRange {
+  int64_t begin;
+  int64_t length;
+  bool operator==(const ElementRange&) const = default;
+};
+
+// What one rank has of such a range, and where that goes if the ranges are laid end to end.
+struct RangePart {
+  ElementRange in_shard;
+  int64_t place;
+};
+
 // Splits a tensor's elements into runs as torch.chunk would, at most one for each rank. The last
 // runs may be short or empty.
 class ChunkLayout {
@@ -59,6 +72,8 @@ class ChunkLayout {
   int64_t padded_numel() const {
     return chunk_ * (split_ ? std::ssize(split_->spec.owners) : ranks_);
   }
+
+  std::vector<RangePart> parts_of(c10::ArrayRef<ElementRange> ranges, int rank) const;
 
   // True if rank r has chunk r, as an all-gather assumes.
   bool is_in_rank_order() const;

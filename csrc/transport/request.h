@@ -9,4 +9,10 @@ namespace lazyshard {
 TransferPtr request(Channel& channel, ShardClient& client, std::span<const ReadTarget> targets,
                     const at::Tensor& out);
 
+// The same for some `ranges` of one tensor, end to end in `out`. It adds to the count of
+// `requests`.
+TransferPtr request_ranges(Channel& channel, ShardClient& client, StoredShard& shard,
+                           c10::ArrayRef<ElementRange> ranges, const at::Tensor& out,
+                           std::atomic<int64_t>& requests);
+
 }  // namespace lazyshard

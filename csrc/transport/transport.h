@@ -70,8 +70,13 @@ class Transport {
                            const at::Tensor& /*out*/) {
     return nullptr;
   }
-  // The same, for a gather that happens only if every rank proposes it. See Note
-  // [Offers].
+  // The same for some ranges of one member, end to end in `out`.
+  virtual TransferPtr pull_ranges(const GatherLayout::Member& /*member*/,
+                                  c10::ArrayRef<ElementRange> /*ranges*/,
+                                  const at::Tensor& /*out*/) {
+    return nullptr;
+  }
+  // For a gather that happens only if every rank proposes it. See Note [Offers].
   virtual bool takes_offers(Occasion /*occasion*/) const { return false; }
   virtual TransferPtr offer_gather(Proposal /*proposal*/, const std::vector<GatherPart>& /*parts*/,
                                    const at::Tensor& /*out*/) {

@@ -44,7 +44,7 @@ def _parts_apart(root: nn.Module, outer: Sharding) -> list[tuple[nn.Module, Shar
     for part, own in registry.inside(root):
         if ignored.issuperset(map(id, part.parameters())):
             parts.append((part, own, 1.0))
-        elif own.grid != outer.grid and own.grid.row[0]:
+        elif own.grid != outer.grid and own.grid.row[0] and own.grid.ranks <= outer.grid.ranks:
             parts.append((part, own, len(own.grid.ranks) / len(outer.grid.ranks)))
     return parts
 
@@ -130,8 +130,7 @@ def shard(
         forward.restore(part)
         forward.adapt(part, own.policy)
         registry.remember(part, own)
-        if factor < 1:
-            nesting.scale_gradients(part, factor)
+        nesting.scale_gradients(part, factor)
     gates.remove(module)
     pointer_users.adapt(module)
     return module

@@ -22,6 +22,7 @@ class Stats:
         planned_gathers: How many of those needed no request.
         prefetched_gathers: How many had been started before an op needed them.
         received_bytes: What those gathers brought from other ranks. Shared memory brings none.
+        row_reads: How many times only some rows of a tensor were fetched. Those are no gathers.
         requests: Point-to-point requests sent, for data or for norms.
         reductions: Buckets of gradients reduced.
         control_messages: Messages without tensor data sent, for everything on the model's group.
@@ -40,6 +41,7 @@ class Stats:
     gathers: int
     planned_gathers: int
     received_bytes: int
+    row_reads: int = 0
     requests: int
     reductions: int
     control_messages: int

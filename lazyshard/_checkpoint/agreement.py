@@ -67,6 +67,13 @@ def _gathered_first(group: dist.ProcessGroup | None, text: str) -> str:
     return next(filter(None, texts), "")
 
 
+Place = tuple[tuple[int, ...], tuple[int, ...]]  # This rank's row and column.
+
+
+def _place_of(sharded: torch.Tensor) -> Place:
+    return tuple(_native.row_of(sharded)), tuple(_native.column_of(sharded))
+
+
 class Ranks:
     """Those that have parts of a model. For a plain model, this rank alone or the whole job.
 
@@ -75,33 +82,31 @@ class Ranks:
 
     def __init__(self, module: nn.Module, function: str, whole_job: bool) -> None:
         self._function = function
-        anchors: dict[tuple[int, ...], torch.Tensor] = {}  # One sharded tensor for each row.
+        anchors: dict[Place, torch.Tensor] = {}  # One sharded tensor for each grid.
         for tensor in filter(is_sharded, wrappers.inner(module.parameters())):
-            anchors.setdefault(tuple(_native.row_of(tensor)), tensor)
+            anchors.setdefault(_place_of(tensor), tensor)
         self._axes = [functools.partial(_native.first_text, t, function) for t in anchors.values()]
-        self._first_rows = {
-            row
-            for (row, anchor), axis in zip(anchors.items(), self._axes)
-            if int(axis(str(groups.global_rank()) * _native.is_first_rank(anchor))) in row
+        rank = str(groups.global_rank())
+        self._in_first_row = {
+            place: int(axis(rank * _native.is_first_rank(anchor))) in place[0]
+            for (place, anchor), axis in zip(anchors.items(), self._axes)
         }
-        self._rows = list(anchors)
         meshes = {p.device_mesh: None for p in module.parameters() if _compat.is_dtensor(p)}  # type: ignore[attr-defined]
         others: list[Any] = [group for mesh in meshes for group in mesh.get_all_groups()]
         if whole_job and dist.is_initialized() and not anchors and not others:
             others = [None]
         self._axes += [functools.partial(_gathered_first, g) for g in dict.fromkeys(others)]
-        self.is_first = self.first_text(rank := str(groups.global_rank())) == rank
+        self.is_first = self.first_text(rank) == rank
         self.has_several_axes = len(self._axes) > 1
-        self.may_write = self.is_first or bool(self._first_rows or meshes)
+        self.may_write = self.is_first or any(self._in_first_row.values()) or bool(meshes)
 
     def row(self) -> list[int]:
         """The ranks that split the first sharded tensor with this one."""
-        return list(self._rows[0]) if self._rows else [groups.global_rank()]
+        return next((list(row) for row, _ in self._in_first_row), [groups.global_rank()])
 
     def writes(self, sharded: torch.Tensor) -> bool | None:
         """Whether this rank is in the first of the rows that have it. None if another model's."""
-        row = tuple(_native.row_of(sharded))
-        return row in self._first_rows if row in self._rows else None
+        return self._in_first_row.get(_place_of(sharded))
 
     def first_text(self, text: str) -> str:
         """Collective. The text of the lowest rank that has one."""

@@ -188,6 +188,7 @@ def load(path: str, module: nn.Module, optimizer: torch.optim.Optimizer | None) 
         _read(targets, ranks)
         with ranks.together("The weights are loaded, but perhaps not the other state."):
             quantized.load_scales(module, entries)
-            module.load_state_dict(entries)  # For its hooks and extra state. The rest is in place.
+            with quantized.scales_on_weights(module):
+                module.load_state_dict(entries)  # For its hooks and extra state.
             if optimizer is not None:
                 optimizer.load_state_dict(state)

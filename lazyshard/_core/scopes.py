@@ -60,11 +60,14 @@ def overwriting(
 class Pins:
     """Keeps tensors gathered until it is released or dropped.
 
-    If one is `watched`, a write through its pointer fails the job.
+    If one is `watched`, a write through its pointer fails the job. What is not `writable` is not
+    copied.
     """
 
-    def __init__(self, tensors: list[torch.Tensor], watched: bool = False) -> None:
-        handle = _native.hold_gathered(tensors, watched)
+    def __init__(
+        self, tensors: list[torch.Tensor], watched: bool = False, writable: bool = True
+    ) -> None:
+        handle = _native.hold_gathered(tensors, watched, writable)
         self.release = weakref.finalize(self, _native.leave_gathered, handle)
         self.release.atexit = False
         _native.enter_guard(handle)

@@ -86,7 +86,9 @@ def shard_for_ddp(
     parking.take_to_host(module)
     chosen = default_options(group) | options
     ranks = groups.resolve(chosen["group"], device or torch.device("cpu")).ranks
-    if any(sharding.grid.ranks != ranks for _, sharding in _owners(module)):
+    experts = [part for part, own in registry.inside(module) if own.grid.ranks < ranks]
+    others = [root for root, sharding in _owners(module) if sharding.grid.ranks != ranks]
+    if any(root not in experts for root in others):
         unshard(module)
     names = frozenset(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
     stored = lambda: wrappers.named_inner(dict(module.named_parameters()))
@@ -96,7 +98,8 @@ def shard_for_ddp(
     own |= {name: b.clone() for name, b in buffers if not (b.is_meta or is_sharded(b))}
     sharded = [p for p in stored().values() if is_sharded(p)]
 
-    stays = not options and not names and _is_covered(module)
+    is_all_parts = bool(others) and len(others) == len(_owners(module))
+    stays = not options and not names and _is_covered(module) and not is_all_parts
     if stays:
         set_reduce_dtype(module, None)
         registry.adopt_new_parameters()

@@ -5,6 +5,7 @@ over them. Scaling that makes its average the gradient of the mean of all the ra
 """
 
 import dataclasses
+import warnings
 import weakref
 
 import torch
@@ -30,15 +31,27 @@ _scalings: dict[int, _Scaling] = {}  # By the part's id.
 
 def scale_gradients(part: nn.Module, factor: float) -> None:
     remove(part)
+    if factor == 1:
+        return
+    if not any(map(_compat.is_dtensor, part.parameters())):
+        warnings.warn(
+            f"lazyshard: a {type(part).__name__} in this model is sharded over fewer ranks, so it "
+            "is taken for experts, which differ between those groups and are not averaged across "
+            "them. If it is one layer for all ranks, call lazyshard.unshard on it first.",
+            stacklevel=3,
+        )
     key = id(part)
     _scalings[key] = _Scaling(weakref.ref(part, lambda _: _scalings.pop(key, None)), factor)
-    hook_parameters(part)
 
 
-def hook_parameters(part: nn.Module) -> None:
-    """Again whenever it may have new ones."""
-    if (scaling := _scalings.get(id(part))) is None:
-        return
+def hook_all() -> None:
+    """Before each backward: `Module.to` loses a DTensor's hooks, and a part may have new ones."""
+    for scaling in list(_scalings.values()):
+        if (part := scaling.part()) is not None:
+            _hook_parameters(part, scaling)
+
+
+def _hook_parameters(part: nn.Module, scaling: _Scaling) -> None:
     factor = scaling.factor
 
     @unserializable_hook
@@ -48,10 +61,9 @@ def hook_parameters(part: nn.Module) -> None:
 
     scaling.unhook()
     for p in part.parameters():
-        if not nn.parameter.is_lazy(p) and (p.is_floating_point() or p.is_complex()):
-            trains = p.requires_grad  # A frozen one may be trained later.
-            scaling.hooks.append(p.requires_grad_().register_hook(scale))
-            p.requires_grad_(trains)
+        if not nn.parameter.is_lazy(p) and p.requires_grad:
+            scaling.hooks.append(p.register_hook(scale))
+            _compat.reattach_hooks(p)
 
 
 def remove(root: nn.Module) -> None:

@@ -82,6 +82,22 @@ def load_scales(root: nn.Module, entries: dict[str, Any]) -> None:
         layer.quant_state = layer.weight.quant_state = state
 
 
+@contextlib.contextmanager
+def scales_on_weights(root: nn.Module) -> Iterator[None]:
+    """An 8-bit layer takes its scales off its weight at its first forward, but loads them there."""
+    moved = []
+    for _, layer in _compat.walk(root):
+        weight: Any = _compat.own_parameters(layer).get("weight")
+        if weight is not None and vars(weight).get("SCB", ()) is None:
+            weight.SCB = getattr(vars(layer).get("state"), "SCB", None)
+            moved.append(weight)
+    try:
+        yield
+    finally:
+        for weight in moved:
+            weight.SCB = None
+
+
 def shard_codes(parameter: torch.Tensor, tensor: torch.Tensor) -> None:
     """Inside a collective scope. Codes and scales may have another shape than their parameter."""
     if tensor.numel() > _CODEBOOK_SIZE and not is_lazy(tensor):

@@ -11,7 +11,7 @@ from torch import nn
 from lazyshard import _compat, _native
 from lazyshard._core import groups, wrappers
 from lazyshard._core.tensor import has_left, is_sharded, mark_sharded
-from lazyshard._module import flat_buffers, forward, nesting, quantized, wrapped
+from lazyshard._module import flat_buffers, forward, quantized, wrapped
 from lazyshard._module.options import Options
 from lazyshard._module.precision import Casts, uncast_ids
 from lazyshard._module.specs import as_native, match_specs
@@ -135,7 +135,6 @@ class Sharding:
             if isinstance(parameter, nn.Parameter) and not wrappers.is_wrapper(parameter):
                 mark_sharded(parameter)
         wrapped.note_sharded(root)
-        nesting.hook_parameters(root)
         return whole.settle(root)
 
     def is_outdated(self, root: nn.Module) -> bool:

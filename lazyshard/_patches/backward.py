@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from lazyshard import _compat, _native
-from lazyshard._module import early_steps, gates, registry, wrapped
+from lazyshard._module import early_steps, gates, nesting, registry, wrapped
 from lazyshard._module.no_sync import unsynced_parameters
 from lazyshard._patches.patch import Function
 
@@ -99,6 +99,8 @@ def averaging(engine: Function) -> Function:
 
     @functools.wraps(engine)
     def run_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
+        if not _compat.is_inside_backward():
+            nesting.hook_all()
         if not kwargs.get("accumulate_grad"):
             return engine(roots, *args, **kwargs)
         return _in_pass(lambda: engine(roots, *args, **kwargs), roots)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from lazyshard import _compat
-from lazyshard._core.scopes import gathered
+from lazyshard._core.scopes import Pins, gathered
 from lazyshard._core.tensor import full_tensor, is_lazy, is_sharded
 from lazyshard._module import registry
 from lazyshard._patches.patch import Function
@@ -28,8 +28,12 @@ def _run_gathered(run: Callable[..., Any], inputs: list[Any], mutated: set[int])
                 "Make that write outside torch.compile."
             )
         inputs[index] = whole
-    with gathered(*(x for index, x in lazy.items() if index not in copies)):
-        outputs = run(inputs)
+    pins = Pins([x for index, x in lazy.items() if index not in mutated], writable=False)
+    try:
+        with gathered(*(lazy[index] for index in lazy.keys() & mutated - copies.keys())):
+            outputs = run(inputs)
+    finally:
+        pins.release()
     for index, whole in copies.items():
         lazy[index].data.copy_(whole)
     return outputs

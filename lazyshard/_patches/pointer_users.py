@@ -10,7 +10,7 @@ from torch import nn
 from lazyshard import _compat
 from lazyshard._core.tensor import is_lazy
 from lazyshard._core.wrappers import holds_shards
-from lazyshard._module.host_copies import weights_to_save
+from lazyshard._module.host_copies import on_host, weights_to_save
 from lazyshard._module.summon import summon_full_params
 from lazyshard._patches.patch import Function
 
@@ -45,6 +45,10 @@ def with_weights_on_host(method: Function) -> Function:
     return wrapper
 
 
+def _with_result_on_host(method: Function) -> Function:
+    return _adapter_of(method)(lambda *args, **kwargs: on_host(method(*args, **kwargs)))
+
+
 def _skipped_if_lazy(method: Function) -> Function:
     @_adapter_of(method)
     def wrapper(self: nn.Module) -> None:
@@ -56,6 +60,7 @@ def _skipped_if_lazy(method: Function) -> Function:
 
 _ADAPTERS = {
     "save_pretrained": with_weights_on_host,  # It also finds ties by pointer.
+    "gather_sharded_state_dict_for_save": _with_result_on_host,  # Transformers', within that.
     "flatten_parameters": _skipped_if_lazy,  # cuDNN's wish for one buffer of all weights.
 }
 

@@ -10,7 +10,9 @@ from lazyshard._patches import (
     compiled_graphs,
     data_ptr,
     dcp,
+    graph_cuts,
     low_bit,
+    muon,
     new_ops,
     optimizers,
     other_wrappers,
@@ -39,6 +41,12 @@ PATCHES = [
     ),
     Patch(_SCHEDULES, "PipelineScheduleSingle.step", pipelines.averaging_once),
     Patch(_SCHEDULES, "PipelineScheduleMulti.step", pipelines.averaging_once),
+    Patch(
+        "torch.optim._muon",
+        "_single_tensor_muon",
+        muon.sharing_out,
+        ("params", "grads", "muon_momentum_bufs", "lr", "weight_decay", "momentum", "nesterov"),
+    ),
     Patch("torchao.optim.adam", "_AdamBase._new_buffer", low_bit.sharding_at_once, ("self", "p")),
     # What bypasses the dispatcher.
     Patch("torch", "Tensor.data_ptr", data_ptr.gathering),
@@ -55,7 +63,9 @@ PATCHES = [
     Patch(
         "torch",
         "_TorchCompileInductorWrapper.__call__",
-        compiled_graphs.without_cuda_graphs,
+        lambda compile_graph: graph_cuts.at_units(
+            compiled_graphs.without_cuda_graphs(compile_graph)
+        ),
         ("self", "model_", "inputs_"),
     ),
     Patch("torch.serialization", "_save", saving.staging_on_host),

@@ -1,6 +1,7 @@
 """Takes FSDP2's place in a `DistributedConfig`, beside Transformers' tensor and expert plans."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 from unittest import mock
@@ -31,6 +32,8 @@ class _Layout:
             if self.ep_plan.get(name) == "ep_dispatch_experts":
                 shard_over(module, "efsdp")
         shard_over(model, "fsdp")
+        if config.ep_size > 1 and hasattr(model, "generate"):  # Each token needs every rank.
+            model.generate = functools.partial(model.generate, synced_gpus=True)
 
 
 def load_in_parallel(load: Callable[[], Any], options: dict[str, Any]) -> Any:

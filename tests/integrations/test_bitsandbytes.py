@@ -151,6 +151,7 @@ def test_a_checkpoint_brings_the_scales_with_the_weights(folder, *, kind):
     alone, _ = dist.new_subgroups(1)
     resumed = Run(lazyshard.shard(quantized(folder, kind, seed=1)))
     smaller = lazyshard.shard(quantized(folder, kind, seed=2), group=alone)
+    resumed.train()
     lazyshard.load(folder / "saved", resumed.model, resumed.optimizer)
     lazyshard.load(folder / "saved", smaller)
     assert_near(logits(smaller), logits(copy.deepcopy(saved.model)))

@@ -45,6 +45,10 @@ def check_plan(folder, family, sizes):
     assert any(isinstance(p, DTensor) for p in parameters)
     assert all_sharded([*parameters, *run.moments()])
     assert 2 * sum(lazyshard.local_shard(p).nbytes for p in parameters) <= local_bytes(parameters)
+    run.model.save_pretrained(folder / "exported")
+    assert_near(Run(kind.from_pretrained(folder / "exported"), None).weights(), plain.weights())
+    options = dict(max_new_tokens=1 + dist.get_rank() // sizes.get("tp_size", 1), do_sample=False)
+    assert_near(*(each.model.generate(token_rows(1), **options) for each in (run, plain)))
     run.save(folder / "saved")
     assert_near(start(fsdp_size=4).load(folder / "saved").train([2]), plain.train([2]))
 

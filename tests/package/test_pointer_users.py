@@ -56,6 +56,28 @@ def test_inductor_runs_forward_backward_optimizers_and_writes(world):
     assert_parity(world(2), inductor_case, seconds=400)
 
 
+def compiled_whole_case(env):
+    layers = [nn.Sequential(nn.Linear(512, 512), nn.Tanh()) for _ in range(6)]
+    model = env.wrap(nn.Sequential(*layers))
+    layers[2].requires_grad_(False)
+    forward = torch.compile(model, fullgraph=True) if env.sharded else model
+    optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.1), []
+    for size in 2, 2, 3, 4:  # The third makes the shapes dynamic.
+        losses.append(forward(torch.full((size, 512), env.rank + 1.0)).square().mean())
+        losses[-1].backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    stats = lazyshard.stats(model)
+    assert stats.peak_gathered_bytes <= stats.window_bytes < 3 * layers[0][0].weight.nbytes
+    torch.compiler.reset()
+    return {"losses": torch.stack(losses), "bias": layers[0][0].bias + 0}
+
+
+@pytest.mark.extra
+def test_a_model_that_is_compiled_whole_stays_in_the_window(world):
+    assert_parity(world(2), compiled_whole_case, seconds=400)
+
+
 @functools.cache
 def extension():
     spec = importlib.util.spec_from_file_location("raw_kernel", EXTENSION)

@@ -79,11 +79,11 @@ def parallelized(mesh, seed=0):
     return model
 
 
-def sharded_run(shape=(2, 2), seed=0, model=None):
+def sharded_run(shape=(2, 2), seed=0, model=None, wrap=lazyshard.shard):
     mesh = mesh_of(*shape)
     model = model or parallelized(mesh, seed)
     lazyshard.shard(model.experts, group=mesh["dp"])
-    return Run(lazyshard.shard(model), functools.partial(backward, dist.get_world_size()))
+    return Run(wrap(model), functools.partial(backward, dist.get_world_size()))
 
 
 def check_parity():
@@ -129,6 +129,25 @@ def test_one_rank_reads_its_experts_and_the_dense_layers():
     dist.barrier()
 
 
+@on_ranks(4, ["shm"])
+def test_after_a_move_and_under_the_ddp_wrapper():
+    expected = plain_run().train()
+    run = sharded_run()
+    run.backward(run.model, 0)
+    run.model.zero_grad()
+    run.model.to("cpu")
+    assert_near(run.train(), expected)
+    assert_near(sharded_run(wrap=lazyshard.DistributedDataParallel).train()[0], expected[0])
+
+
+@on_ranks(4, ["shm"])
+def test_a_part_over_more_ranks_than_the_model_is_refused():
+    model = Model()
+    lazyshard.shard(model.experts)
+    with pytest.raises(ValueError, match="'experts.weight' is already sharded over another group"):
+        lazyshard.shard(model, group=mesh_of(2, 2)["dp"])
+
+
 def check_resuming(folder):
     plain, run = plain_run(), sharded_run()
     plain.train(range(2)), run.train(range(2))
@@ -140,6 +159,9 @@ def check_resuming(folder):
     dcp.save(state, checkpoint_id=folder / "theirs")
     lazyshard.load(folder / "theirs", (back := sharded_run(seed=1)).model)
     assert_near(back.weights(), plain.weights())
+    rows = dist.DeviceMesh("cpu", [[0, 2], [1, 3]])  # The dense layers' rows are the experts' too.
+    hybrid = sharded_run(seed=1, wrap=functools.partial(lazyshard.shard, group=rows))
+    hybrid.load(folder / "ours").save(folder / "ours")
     expected = plain.train([2])
     for shape in (2, 2), (4, 1), (1, 4):
         assert_near(sharded_run(shape, seed=1).load(folder / "ours").train([2]), expected)
@@ -154,7 +176,9 @@ def check_plain_experts(folder):
     mesh = model.experts.mesh = mesh_of(2, 2)["mp"]
     own = lambda weight: weight.detach().chunk(2)[mesh.get_local_rank()]
     model.experts.weight = nn.Parameter(own(model.experts.weight).clone())
-    for run in plain, sharded_run(model=model):
+    with pytest.warns(UserWarning, match="taken for experts"):
+        sharded = sharded_run(model=model)
+    for run in plain, sharded:
         run.backward(run.model, 0)
     assert_near(model.experts.weight.grad + 0, own(plain.model.experts.weight.grad))
     with pytest.raises(ValueError, match="'model.experts.weight' differs .* make it a DTensor"):

@@ -213,3 +213,13 @@ def test_autocast_saves_no_whole_copy_of_a_weight():
         model(torch.ones(2, 64))
     weights = [t for t in saved if t.shape == (64, 64)]
     assert len(weights) == 3 and all(t.dtype == torch.bfloat16 and not has_data(t) for t in weights)
+
+
+@on_ranks(2, ["c10d"])
+@torch.no_grad()
+def test_a_decode_loop_keeps_what_it_will_need_next():
+    layers = [nn.Linear(256, 256, bias=False) for _ in range(8)]
+    model = lazyshard.shard(nn.Sequential(*layers), max_gathered_bytes=5 * layers[0].weight.nbytes)
+    decode = lambda laps: [model(torch.ones(256)) for _ in range(laps)]
+    decode(3)
+    assert cost(model, lambda: decode(10)).gathers <= 10 * 5

@@ -12,6 +12,12 @@ namespace lazyshard {
 TEST(ReadRequest, SurvivesEncoding) {
   const ReadRequest request{1.5, tags::kFirstReply, 3, 4, 5, 6, {{7, {8, 9}, at::kHalf}}, "w"};
   EXPECT_EQ(ReadRequest::from_message(request.to_message()), request);
+  const ReadRequest rows{
+      .tag = tags::kFirstReply, .items = request.items, .ranges = {{1, 2}, {5, 3}}};
+  Message message = rows.to_message();
+  EXPECT_EQ(ReadRequest::from_message(message), rows);
+  message.words.pop_back();
+  EXPECT_EQ(ReadRequest::from_message(message), std::nullopt);
 }
 
 TEST(ShardServer, TheReaderNamesATensorThatItsOwnerNoLongerHas) {

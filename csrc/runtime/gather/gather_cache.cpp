@@ -1,6 +1,31 @@
 #include "csrc/runtime/gather/gather_cache.h"
 
 namespace lazyshard {
+namespace {
+
+// The units that follow `unit`, if the forwards of this epoch have come round to it before.
+std::vector<const Unit*> cycle_after(const Unit& unit) {
+  std::vector<const Unit*> cycle;
+  if (unit.laps < 2) {
+    return cycle;
+  }
+  for (const Unit* next = unit.successor[0]; next != &unit; next = next->successor[0]) {
+    if (next == nullptr || std::ranges::find(cycle, next) != cycle.end()) {
+      return {};
+    }
+    cycle.push_back(next);
+  }
+  return cycle;
+}
+
+}  // namespace
+
+// As a rule, when it was last used. In a cycle the oldest is the next to be needed, so there the
+// worth is by how soon that will be.
+int64_t GatherCache::worth_of(const Unit& resident, std::span<const Unit* const> cycle) {
+  return cycle.empty() ? resident.entry.last_use
+                       : cycle.end() - std::ranges::find(cycle, &resident);
+}
 
 bool GatherCache::admit(Unit& unit, c10::function_ref<bool(const Unit&)> may_evict) {
   const int64_t size = unit.layout.bytes;
@@ -16,14 +41,15 @@ bool GatherCache::admit(Unit& unit, c10::function_ref<bool(const Unit&)> may_evi
       offsets.push_back(other->entry.offset - size);
     }
   }
+  const std::vector<const Unit*> cycle = cycle_after(unit);
   constexpr int64_t kImpossible = std::numeric_limits<int64_t>::max();
   int64_t best_offset = -1;
-  int64_t best_cost = kImpossible;  // When the freshest of the units in the way was last used.
+  int64_t best_cost = kImpossible;  // The greatest worth of a unit in the way.
   for (const int64_t offset : offsets) {
     int64_t cost = offset < 0 || offset + size > capacity_ ? kImpossible : -1;
     for (const Unit* other : residents_) {
       if (overlaps(other, offset)) {
-        cost = std::max(cost, other->entry.pins == 0 && may_evict(*other) ? other->entry.last_use
+        cost = std::max(cost, other->entry.pins == 0 && may_evict(*other) ? worth_of(*other, cycle)
                                                                           : kImpossible);
       }
     }
@@ -87,6 +113,7 @@ void GatherCache::evict(Unit& unit) {
   unit.entry.unread = false;
   unit.counters->add_gathered(-unit.layout.bytes);
   std::erase(residents_, &unit);
+  ++evictions_;
 }
 
 void GatherCache::evict_unpinned() {

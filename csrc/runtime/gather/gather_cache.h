@@ -14,8 +14,8 @@ class GatherCache {
   GatherCache(int64_t capacity, c10::Device device) : capacity_(capacity), device_(device) {}
   ~GatherCache() { clear(); }
 
-  // Gives `unit` a buffer, evicting what was used longest ago among the units that `may_evict`
-  // allows. False, with nothing changed, if that cannot make room.
+  // Gives `unit` a buffer, evicting the units of least worth among those that `may_evict` allows.
+  // False, with nothing changed, if that cannot make room.
   bool admit(Unit& unit, c10::function_ref<bool(const Unit&)> may_evict);
 
   // The same for a unit that an op needs now, or else returns one that has to arrive first. If the
@@ -27,10 +27,12 @@ class GatherCache {
   void clear();
 
   const std::vector<Unit*>& residents() const { return residents_; }
+  int64_t count_evictions() const { return evictions_; }
   // Those that have used any part of it, since the next unit may lie anywhere.
   StreamUses& streams() { return streams_; }
 
  private:
+  static int64_t worth_of(const Unit& resident, std::span<const Unit* const> cycle);
   void enter(Unit& unit, at::Tensor buffer, int64_t offset);
   void evict_unpinned();
 
@@ -39,6 +41,7 @@ class GatherCache {
   at::Tensor arena_;
   StreamUses streams_;
   std::vector<Unit*> residents_;
+  int64_t evictions_ = 0;
 };
 
 }  // namespace lazyshard

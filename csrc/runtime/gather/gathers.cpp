@@ -123,6 +123,23 @@ at::Tensor Gathers::read_alone(Shard& shard, bool keeps) {
   return buffer.narrow(0, 0, shard.whole_bytes());
 }
 
+at::Tensor Gathers::read_ranges(Shard& shard, c10::ArrayRef<ElementRange> ranges, int64_t count) {
+  Counters& counters = *shard.counters;
+  const ProfilerScope waiting("gather rows", shard.name, &counters.gather_wait_ns);
+  const Unit* unit = shard.gather.unit;
+  at::Tensor out = allocate_elements(count, shard.dtype, shard.device, /*offloaded=*/false);
+  const TransferPtr transfer =
+      can_pull(shard) ? unit->transport->pull_ranges(unit->member(shard), ranges, out)
+                      : request_ranges(channel_, client_, shard, ranges, out, counters.requests);
+  lock_.while_waiting([&] { channel_.await(*transfer, kReading); });
+  for (const RangePart& own : shard.layout.parts_of(ranges, channel_.rank())) {
+    count -= own.in_shard.length;
+  }
+  counters.received_bytes += count * shard.itemsize();
+  ++counters.row_reads;
+  return out;
+}
+
 at::Tensor Gathers::request_whole(Shard& shard) {
   const at::Tensor buffer = allocate_bytes(shard.whole_bytes(), shard.device);
   const std::array target{ReadTarget{&shard, 0, shard.dtype}};
@@ -150,13 +167,14 @@ void Gathers::note_contents(CacheEntry& entry, bool are_valid) {
   }
 }
 
-void Gathers::start(Unit& unit, std::optional<size_t> step) {
+void Gathers::start(Unit& unit, std::optional<size_t> step, const Shard* needed) {
   CacheEntry& entry = unit.entry;
   const auto& members = unit.layout.members;
   entry.targets.clear();
   for (size_t index = 0; index < members.size(); ++index) {
     Shard& shard = *unit.shards[index];
-    if (unit.contains(shard) && !unit.is_current(shard) && !can_view(shard)) {
+    if (unit.contains(shard) && !unit.is_current(shard) && !can_view(shard) &&
+        (&shard == needed || !shard.gather.rows.is_left_out())) {
       entry.targets.push_back({&shard, members[index].whole_offset, unit.wanted_dtype(index)});
     }
   }

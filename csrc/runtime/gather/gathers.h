@@ -35,13 +35,16 @@ class Gathers {
   // The whole tensor in a new buffer, in shard order. If the program `keeps` it, the host makes
   // sure that no failure has left it stale.
   at::Tensor read_alone(Shard& shard, bool keeps);
+  // Those ranges of it, end to end in a new flat tensor.
+  at::Tensor read_ranges(Shard& shard, c10::ArrayRef<ElementRange> ranges, int64_t count);
   // What its shards hold, flat and in memory order, by a request. That works inside a fence too.
   at::Tensor request_whole(Shard& shard);
   std::vector<double> request_norms(std::span<Shard* const> shards, double order);
 
   // Brings the members that are missing or stale into the unit's buffer.
-  // `step` is its place in the plan, if the plan expects this gather.
-  void start(Unit& unit, std::optional<size_t> step);
+  // `step` is its place in the plan, if the plan expects this gather. Those that are read in rows
+  // are left out, unless one is `needed`.
+  void start(Unit& unit, std::optional<size_t> step, const Shard* needed = nullptr);
   // If no op has pinned the unit, a gather that is yet to be launched is dropped.
   void await(Unit& unit);
   void await_all();

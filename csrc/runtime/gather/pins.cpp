@@ -2,6 +2,7 @@
 
 #include <c10/util/ScopeExit.h>
 
+#include "csrc/compat/autograd.h"
 #include "csrc/device/no_dispatch_guard.h"
 #include "csrc/tensor/geometry.h"
 
@@ -9,7 +10,11 @@ namespace lazyshard {
 
 void Pins::pin(PinnableStorage& storage, Shard& shard, c10::ScalarType dtype, bool writable) {
   const NoDispatchGuard hidden;
-  note_use(shard, dtype);
+  note_use(shard);
+  GatherState& state = shard.gather;
+  state.read_in_full = state.read_in_full || dtype == shard.dtype;
+  state.wanted_as = state.read_in_full ? shard.dtype : dtype;
+  state.rows.note_whole_read(visit_of(shard));
   if (storage.pins_ == 0 && !storage.is_plain()) {
     attach(storage, shard, dtype, writable);
   }
@@ -55,13 +60,44 @@ void Pins::unpin(PinnableStorage& storage, Shard& shard) {
   }
 }
 
-void Pins::note_use(Shard& shard, c10::ScalarType dtype) {
-  GatherState& state = shard.gather;
-  if (!std::exchange(state.used, true)) {
-    state.first_use = gathers_.tick();
+// A tensor with no unit is never kept, so each read is a visit.
+int64_t Pins::visit_of(const Shard& shard) {
+  const Unit* unit = shard.gather.unit;
+  return unit != nullptr ? epochs_ + unit->cache->count_evictions() : -gathers_.tick();
+}
+
+// A request stalls a device's host, which in training would have run ahead.
+bool Pins::may_read_rows(const Shard& shard) const {
+  const bool trains = c10::GradMode::is_enabled() || compat::is_inside_backward();
+  return channel_.size() > 1 && !shard.is_private && !shard.layout.reorders() &&
+         !gathers_.must_request() && !gathers_.can_view(shard) &&
+         (shard.device.is_cpu() || gathers_.can_pull(shard) || !trains);
+}
+
+at::Tensor Pins::read_rows(Shard& shard, c10::ArrayRef<ElementRange> ranges,
+                           c10::ScalarType dtype) {
+  int64_t count = 0;
+  for (const ElementRange& range : ranges) {
+    count += range.length;
   }
-  state.read_in_full = state.read_in_full || dtype == shard.dtype;
-  state.wanted_as = state.read_in_full ? shard.dtype : dtype;
+  int64_t cost = count * shard.itemsize() + RowUse::kReadCost;
+  if (!shard.device.is_cpu() && !gathers_.can_pull(shard)) {  // Through the host.
+    cost = 2 * cost + 16 * RowUse::kReadCost;
+  }
+  const Unit* unit = shard.gather.unit;
+  const bool is_gathered = unit != nullptr && unit->contains(shard) && unit->holds(shard, dtype);
+  if (!shard.gather.rows.spend(visit_of(shard), cost, shard.whole_bytes() / RowUse::kShare,
+                               is_gathered)) {
+    return {};
+  }
+  note_use(shard);
+  return gathers_.read_ranges(shard, ranges, count).to(dtype);
+}
+
+void Pins::note_use(Shard& shard) {
+  if (!std::exchange(shard.gather.used, true)) {
+    shard.gather.first_use = gathers_.tick();
+  }
   if (!has_voted_ && !gathers_.must_request()) {
     has_voted_ = true;
     release_vote_.cast();
@@ -199,6 +235,7 @@ void Pins::count_view(Unit* unit) {
 void Pins::end_epoch() {
   count_view(nullptr);
   has_voted_ = false;
+  ++epochs_;
 }
 
 }  // namespace lazyshard

@@ -29,6 +29,10 @@ class Pins {
   // The whole tensor in a new flat buffer, in memory order.
   at::Tensor copy_of(Shard& shard);
 
+  // See Note [Row reads]. The second gives nothing if a pin of the whole should follow.
+  bool may_read_rows(const Shard& shard) const;
+  at::Tensor read_rows(Shard& shard, c10::ArrayRef<ElementRange> ranges, c10::ScalarType dtype);
+
   // Whether a read finds all of `shard` on this rank, at an address that it keeps.
   bool stays_in_place(const Shard& shard) const {
     return channel_.size() == 1 && gathers_.can_view(shard) && !shard.is_private;
@@ -56,7 +60,8 @@ class Pins {
     at::Tensor own{};      // Defined if it is in a buffer of its own.
   };
 
-  void note_use(Shard& shard, c10::ScalarType dtype);
+  void note_use(Shard& shard);
+  int64_t visit_of(const Shard& shard);
   Source find(Shard& shard, c10::ScalarType dtype);
   Source read_alone(Shard& shard, bool keeps);
   static Source in_view(const Shard& shard);
@@ -71,6 +76,7 @@ class Pins {
   ReleaseVote& release_vote_;
   const PrivateValues& privates_;
   Unit* viewed_ = nullptr;
+  int64_t epochs_ = 0;
   bool has_voted_ = false;
   std::vector<c10::intrusive_ptr<ShardedStorage>> written_while_held_;
 };

@@ -34,7 +34,7 @@ bool Prefetcher::acquire(Shard& shard, c10::ScalarType dtype) {
     }
     shard.gather.wanted_as = shard.gather.read_in_full ? shard.dtype : dtype;
     entry.generations[shard.gather.index] = -1;
-    gathers_.start(unit, is_planned ? step : std::nullopt);
+    gathers_.start(unit, is_planned ? step : std::nullopt, &shard);
   }
 
   ++entry.pins;
@@ -68,6 +68,9 @@ std::optional<size_t> Prefetcher::move_to(Unit& unit) {
     current_->successor[phase()] = &unit;
   }
   current_ = &unit;
+  if (epoch_.phase == Phase::kForward && unit.laps < 2 && unit.laps++ == 0) {
+    lapped_.push_back(&unit);
+  }
   if (unit.layout.view.defined()) {
     return std::nullopt;
   }
@@ -111,6 +114,9 @@ void Prefetcher::prefetch_planned() {
 std::optional<uint64_t> Prefetcher::end_epoch() {
   gathers_.disown_prefetches();
   current_ = nullptr;
+  for (Unit* unit : std::exchange(lapped_, {})) {
+    unit->laps = 0;
+  }
   return trace_.empty() ? std::nullopt : std::optional(trace_.hash());
 }
 

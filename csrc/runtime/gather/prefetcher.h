@@ -38,6 +38,7 @@ class Prefetcher {
   // in the cache, so it has a plan of its own.
   std::array<Plan, 4> plans_;
   Plan trace_;
+  std::vector<Unit*> lapped_;
   size_t cursor_ = 0;
   Unit* current_ = nullptr;
 };

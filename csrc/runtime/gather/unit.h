@@ -34,6 +34,7 @@ struct Unit {
   GatherCache* cache = nullptr;
   std::shared_ptr<Counters> counters;
   std::array<Unit*, 2> successor{};  // What came next last time, in forward and in backward.
+  int laps = 0;                      // How often this epoch's ops have come to it, up to a limit.
   CacheEntry entry;
 
   // A member leaves when it is freed everywhere, or sharded again as part of another unit.

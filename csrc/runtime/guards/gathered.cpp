@@ -8,10 +8,10 @@ namespace lazyshard {
 void Gathered::enter() {
   for (const at::Tensor& tensor : std::exchange(tensors_, {})) {
     if (CastStorage* cast = CastStorage::of(tensor)) {
-      pins_.emplace_back(*cast, /*writable=*/true);
+      pins_.emplace_back(*cast, writable_);
     } else if (ShardedStorage* storage = ShardedStorage::of(tensor)) {
       check_initialized(tensor);
-      pins_.emplace_back(*storage, /*writable=*/true);
+      pins_.emplace_back(*storage, writable_);
     }
     if (watched_) {
       storage_ = static_cast<const PinnableStorage*>(tensor.storage().unsafeGetStorageImpl());

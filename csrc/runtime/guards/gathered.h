@@ -10,8 +10,9 @@ class Gathered final : public Guard {
  public:
   // A `watched` tensor comes alone, and must be lazy. If its copy has changed by the end, other
   // than through an op, that fails the job.
-  Gathered(std::vector<at::Tensor> tensors, bool watched)
-      : tensors_(std::move(tensors)), watched_(watched) {}
+  // What is not `writable` needs no copy, and is only for code that is known to leave it alone.
+  Gathered(std::vector<at::Tensor> tensors, bool watched, bool writable = true)
+      : tensors_(std::move(tensors)), watched_(watched), writable_(writable) {}
 
   void enter() override;
   void leave(bool completed) override;
@@ -21,6 +22,7 @@ class Gathered final : public Guard {
 
   std::vector<at::Tensor> tensors_;  // Until it is entered. The pins hold their storages alone.
   const bool watched_;
+  const bool writable_;
   std::vector<Pin> pins_;
   const PinnableStorage* storage_ = nullptr;  // The watched one,
   const ShardedStorage* source_ = nullptr;    // and what it shows.

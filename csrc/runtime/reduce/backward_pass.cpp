@@ -74,7 +74,8 @@ BackwardPass::BackwardPass(std::shared_ptr<ShardingContext> context, const Backw
   for (Leaf& leaf : leaves_) {
     if (leaf.shard && !leaf.local && leaf.variable.requires_grad() && leaf.variable.is_leaf()) {
       leaf.hook = std::make_unique<GradHook>(
-          leaf.variable, [this, &leaf](const at::Tensor& grad) { arrive(leaf, grad); });
+          leaf.variable, [this, &leaf](const at::Tensor& grad) { arrive(leaf, grad); },
+          leaf.gradient.in_rows);
     }
   }
 }
@@ -151,7 +152,9 @@ void BackwardPass::arrive(Leaf& leaf, const at::Tensor& grad) {
               ", the gradient of ", leaf.shard->name,
               " is a tensor subclass, which cannot be averaged. Use torch.autograd.grad.");
   const NoDispatchGuard hidden;
-  const at::Tensor flat = flat_gradient(seen, leaf.tensor);
+  const bool is_rows =
+      leaf.gradient.in_rows && seen.layout() == at::kSparse && seen.sparse_dim() == 1;
+  const at::Tensor flat = is_rows ? at::Tensor() : flat_gradient(seen, leaf.tensor);
   const std::lock_guard lock(mutex_);
   streams_[leaf.shard->device].overtake(leaf.shard->device);  // A bucket starts from any of them.
   if (leaf.planned) {
@@ -160,9 +163,13 @@ void BackwardPass::arrive(Leaf& leaf, const at::Tensor& grad) {
   if (leaf.accumulating) {
     leaf.accumulating->average.sum = AverageState::Sum::kClosed;
   }
-  add_gradient(
-      leaf.planned && !leaf.gradient.started && !leaf.edited() ? leaf.gradient.dense : leaf.late,
-      flat);
+  if (is_rows && !leaf.edited()) {
+    leaf.gradient.rows = leaf.gradient.rows.defined() ? leaf.gradient.rows + seen : seen;
+  } else {
+    const bool is_in_time = leaf.planned && !leaf.gradient.started && !leaf.edited();
+    add_gradient(is_in_time ? leaf.gradient.dense : leaf.late,
+                 is_rows ? flat_gradient(seen, leaf.tensor) : flat);
+  }
   leaf.arrived = true;
   ++leaf.arrivals;
   leaf.gradient.awaited = false;
@@ -232,7 +239,7 @@ void BackwardPass::give_up() {
     stepper_->give_up();
   }
   for (Leaf& leaf : leaves_) {
-    leaf.gradient.dense = leaf.late = at::Tensor();
+    leaf.gradient.dense = leaf.gradient.rows = leaf.late = at::Tensor();
   }
 }
 

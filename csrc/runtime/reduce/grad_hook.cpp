@@ -29,16 +29,18 @@ class GradHook::Hook : public autograd::FunctionPreHook {
 
   at::Tensor handed_over;
   StreamUses streams;
+  bool takes_rows = false;
 
  private:
   Receiver receiver_;
 };
 
-GradHook::GradHook(const at::Tensor& leaf, Receiver receiver)
+GradHook::GradHook(const at::Tensor& leaf, Receiver receiver, bool takes_rows)
     : leaf_(leaf),
       accumulator_(compat::grad_accumulator(leaf)),
       held_back_(std::move(compat::post_accumulate_hook(leaf))) {
   auto hook = std::make_unique<Hook>(std::move(receiver));
+  hook->takes_rows = takes_rows;
   hook_ = hook.get();
   accumulator_->add_pre_hook(std::move(hook));
 }
@@ -50,11 +52,26 @@ GradHook::~GradHook() {
   }
 }
 
-bool GradHook::hand_over(autograd::Node& accumulator, const at::Tensor& grad) {
+GradHook::Hook* GradHook::find_unwatched(autograd::Node& accumulator) {
   auto& hooks = accumulator.pre_hooks();
-  auto* hook = hooks.size() == 1 ? dynamic_cast<Hook*>(hooks.front().get()) : nullptr;
-  if (hook == nullptr || !accumulator.tensor_pre_hooks().empty() || c10::GradMode::is_enabled() ||
-      compat::backward_captures_gradients() || grad.key_set().has(c10::DispatchKey::Python)) {
+  const bool is_watched = hooks.size() != 1 || !accumulator.tensor_pre_hooks().empty() ||
+                          c10::GradMode::is_enabled() || compat::backward_captures_gradients();
+  return is_watched ? nullptr : dynamic_cast<Hook*>(hooks.front().get());
+}
+
+bool GradHook::wants_rows() {
+  const auto node = autograd::get_current_node();
+  if (!node || compat::has_dispatch_mode() || autograd::AnomalyMode::is_enabled() ||
+      !compat::is_lookup(*node) || !node->post_hooks().empty() || !node->next_edge(0).function) {
+    return false;
+  }
+  const Hook* hook = find_unwatched(*node->next_edge(0).function);
+  return hook != nullptr && hook->takes_rows && !hook->handed_over.defined();
+}
+
+bool GradHook::hand_over(autograd::Node& accumulator, const at::Tensor& grad) {
+  Hook* hook = find_unwatched(accumulator);
+  if (hook == nullptr || grad.key_set().has(c10::DispatchKey::Python)) {
     return false;
   }
   const NoDispatchGuard hidden;

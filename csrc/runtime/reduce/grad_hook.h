@@ -10,7 +10,7 @@ class GradHook {
  public:
   using Receiver = std::function<void(const at::Tensor& grad)>;
 
-  GradHook(const at::Tensor& leaf, Receiver receiver);
+  GradHook(const at::Tensor& leaf, Receiver receiver, bool takes_rows);
   ~GradHook();
   GradHook(const GradHook&) = delete;
   GradHook& operator=(const GradHook&) = delete;
@@ -18,9 +18,13 @@ class GradHook {
   // Gives a gradient to the GradHook of `accumulator`, if it has one and nothing else would have
   // seen the gradient on its way there. Autograd would first widen it to the leaf's dtype.
   static bool hand_over(torch::autograd::Node& accumulator, const at::Tensor& grad);
+  // Whether this thread is running a lookup's backward for such a hook, which would rather have a
+  // sparse gradient. See Note [Row gradients].
+  static bool wants_rows();
 
  private:
   class Hook;
+  static Hook* find_unwatched(torch::autograd::Node& accumulator);
 
   at::Tensor leaf_;
   compat::NodePtr accumulator_;

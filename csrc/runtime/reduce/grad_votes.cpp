@@ -4,6 +4,7 @@
 
 #include "csrc/runtime/origins.h"
 #include "csrc/runtime/reduce/reach.h"
+#include "csrc/runtime/reduce/row_gradients.h"
 #include "csrc/runtime/reduce/wrappers.h"
 #include "csrc/runtime/runtime.h"
 #include "csrc/tensor/geometry.h"
@@ -23,6 +24,7 @@ enum Opening {
   kStepsLast,
   kInGraph,
   kHoldsOwn,
+  kDense,
   kOpeningFlags
 };
 
@@ -85,6 +87,7 @@ std::vector<Leaf> survey(Runtime& runtime, const Backward& backward) {
       leaf.kept = grad;
     }
   }
+  propose_rows(runtime, leaves, graph);
   return leaves;
 }
 
@@ -110,7 +113,8 @@ std::vector<Leaf> vote_on_leaves(Runtime& runtime, const Backward& backward) {
     flags.insert(flags.end(),
                  {alive, !alive, leaf.gradient.awaited || leaf.arrived, leaf.kept.defined(),
                   leaf.local, alive && !leaf.local, !leaf.steps_early, leaf.in_graph,
-                  leaf.arrived && (!leaf.shard->grad.unsynced || leaf.shard->grad.is_aliased)});
+                  leaf.arrived && (!leaf.shard->grad.unsynced || leaf.shard->grad.is_aliased),
+                  !leaf.gradient.in_rows});
   }
   uint64_t kept = 0;
   for (const Leaf& leaf : leaves) {
@@ -154,6 +158,7 @@ std::vector<Leaf> vote_on_leaves(Runtime& runtime, const Backward& backward) {
     }
     leaf.is_common = !any(kHoldsOwn);
     leaf.planned = (any(kExpected) || differs) && !any(kMissing) && !any(kLocal);
+    leaf.gradient.in_rows = leaf.planned && !differs && !any(kDense);
     leaf.missing_somewhere = any(kMissing);
     leaf.steps_early = leaf.planned && !any(kStepsLast);
   }

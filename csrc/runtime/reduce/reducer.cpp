@@ -1,6 +1,7 @@
 #include "csrc/runtime/reduce/reducer.h"
 
 #include "csrc/runtime/reduce/bucket_plan.h"
+#include "csrc/runtime/reduce/row_gradients.h"
 #include "csrc/runtime/runtime.h"
 #include "csrc/transport/bucket_sizes.h"
 #include "csrc/util/profiler_scope.h"
@@ -21,11 +22,14 @@ std::string_view label_of(const Shard& shard) {
 
 }  // namespace
 
-Reducer::Reducer(Runtime& runtime, std::span<Gradient* const> gradients)
+Reducer::Reducer(Runtime& runtime, std::span<Gradient* const> all)
     : runtime_(runtime), channel_(runtime.channel) {
+  std::vector<Gradient*> gradients;
   int64_t total = 0;
-  for (const Gradient* gradient : gradients) {
-    total += gradient->parameter->chunk_bytes();
+  for (Gradient* gradient : all) {
+    (gradient->in_rows ? tables_ : gradients).push_back(gradient);
+    gradient->started = gradient->started || gradient->in_rows;
+    total += gradient->in_rows ? 0 : gradient->parameter->chunk_bytes();
   }
   std::vector<BucketItem> items;
   const Gradient* previous = nullptr;
@@ -77,6 +81,24 @@ void Reducer::finish() {
     start_next(Patience::kUnlimited);
   }
   wait(0, 0, Patience::kUnlimited);
+  for (Gradient* table : tables_) {
+    const ProfilerScope reducing("reduce rows", table->parameter->name,
+                                 &table->parameter->counters->reduction_wait_ns);
+    if (table->sum != nullptr) {
+      table->sum->average.sum = AverageState::Sum::kClosed;
+    }
+    allocate_out(*table);
+    average_rows(channel_, *table);
+    table->accumulate = true;
+    table->in_rows = false;
+  }
+}
+
+void Reducer::allocate_out(Gradient& gradient) const {
+  if (const Shard& shard = *gradient.parameter; !gradient.out.defined() && !given_up_) {
+    gradient.out = allocate_elements(shard.layout.length(channel_.rank()), gradient.dtype,
+                                     shard.device, shard.offloaded);
+  }
 }
 
 bool Reducer::wait_for(const PendingBucket& pending, Patience patience) {
@@ -150,10 +172,7 @@ TransferPtr Reducer::reduce(const std::vector<Range>& bucket) {
   std::vector<GradSlice> slices;
   for (const auto& [gradient, begin, length] : bucket) {
     const Shard& shard = *gradient->parameter;
-    if (!gradient->out.defined() && !given_up_) {
-      gradient->out = allocate_elements(shard.layout.length(channel_.rank()), gradient->dtype,
-                                        shard.device, shard.offloaded);
-    }
+    allocate_out(*gradient);
     if (gradient->dense.defined() && shard.device.is_cpu()) {
       gradient->dense = gradient->dense.to(gradient->sent_as());
     }

@@ -25,6 +25,10 @@ struct Gradient {
   bool adds_to_earlier = false;  // `out` holds an earlier backward's gradient.
   std::function<void()> then;    // Runs once it and all before it are averaged, unless it is last.
 
+  bool in_rows = false;  // See Note [Row gradients].
+  int64_t row_width = 0;
+  at::Tensor rows;  // What has arrived that way, as a sparse tensor.
+
   // Mixed precision's choice, or else its own dtype.
   c10::ScalarType sent_as() const {
     return parameter->grad.reduce_dtype != parameter->dtype ? parameter->grad.reduce_dtype : dtype;
@@ -35,7 +39,7 @@ struct Gradient {
 // same gradients.
 class Reducer {
  public:
-  Reducer(Runtime& runtime, std::span<Gradient* const> gradients);
+  Reducer(Runtime& runtime, std::span<Gradient* const> all);
 
   // Starts the buckets that are ready. It gives a slow peer only so long, since that peer may be
   // waiting for this rank elsewhere, as in a SyncBatchNorm.
@@ -64,12 +68,14 @@ class Reducer {
   bool wait(size_t reducing, size_t averaging, Patience patience);
   bool wait_for(const PendingBucket& pending, Patience patience);
   bool start_next(Patience patience);
+  void allocate_out(Gradient& gradient) const;
   TransferPtr reduce(const std::vector<Range>& bucket);
   TransferPtr average_among_replicas(const std::vector<Range>& bucket);
 
   Runtime& runtime_;
   Channel& channel_;
   std::vector<std::vector<Range>> buckets_;
+  std::vector<Gradient*> tables_;        // They go in rows.
   size_t next_ = 0;                      // How many have been started,
   size_t ready_ = 0;                     // how many have all their gradients,
   size_t arrived_ = 0;                   // and how many ranges of the one after those have.

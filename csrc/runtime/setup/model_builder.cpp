@@ -186,6 +186,9 @@ class ModelBuilder {
       shard.counters = model_.counters;
       shard.gather.unit = &unit;
       shard.gather.index = index;
+      if (tensor.dim() == 3 && shard.whole_bytes() >= 16 * RowUse::kSmallest) {
+        shard.gather.rows.expect_rows();
+      }
       shard.gather.param_dtype = named->param_dtype;
       shard.grad.reduce_dtype = reduce_dtype_of(*named);
       unit.layout.members.push_back({&shard, unit.layout.bytes, gather_dtype, places[index]});

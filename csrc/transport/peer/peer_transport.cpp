@@ -241,6 +241,24 @@ TransferPtr PeerTransport::pull(const GatherLayout& unit, std::span<ReadTarget> 
       }
     }
   }
+  return copy_from_homes(copies);
+}
+
+TransferPtr PeerTransport::pull_ranges(const GatherLayout::Member& member,
+                                       c10::ArrayRef<ElementRange> ranges, const at::Tensor& out) {
+  const int64_t size = member.shard->itemsize();
+  std::vector<PeerDriver::Copy> copies;
+  for (const int rank : reading_order()) {
+    for (const auto& [in_shard, place] : member.shard->layout.parts_of(ranges, rank)) {
+      copies.push_back(
+          {span_of(out).data + place * size,
+           {member.home.chunks[rank] + in_shard.begin * size, in_shard.length * size}});
+    }
+  }
+  return copy_from_homes(copies);
+}
+
+TransferPtr PeerTransport::copy_from_homes(const std::vector<PeerDriver::Copy>& copies) {
   const std::optional<c10::Stream> origin = current_stream(device_);
   const OnSideStream on_side(Side::kPull, device_, mark_stream(device_));
   await_writers();

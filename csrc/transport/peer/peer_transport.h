@@ -22,6 +22,8 @@ class PeerTransport final : public OneHostTransport {
 
   TransferPtr pull(const GatherLayout& unit, std::span<ReadTarget> targets,
                    const at::Tensor& out) override;
+  TransferPtr pull_ranges(const GatherLayout::Member& member, c10::ArrayRef<ElementRange> ranges,
+                          const at::Tensor& out) override;
   // A round of the ring needs its place among the others, which a prefetch does not have.
   bool takes_offers(Occasion occasion) const override { return occasion == Occasion::kInStep; }
   TransferPtr offer_gather(Proposal proposal, const std::vector<GatherPart>& parts,
@@ -35,6 +37,7 @@ class PeerTransport final : public OneHostTransport {
 
   Homes::OfUnit place(std::span<const Homes::Member> members, Arena& arena,
                       std::vector<int64_t>& ends);
+  TransferPtr copy_from_homes(const std::vector<PeerDriver::Copy>& copies);
   std::string make_rings(int64_t bucket_bytes);
   void check_growth(const std::string& error) const;
   at::Tensor own_slot(uint32_t slot) const;

@@ -13,7 +13,7 @@ std::unique_ptr<Transport> ShmTransport::open(Channel& channel, Offers& offers,
     return nullptr;
   }
   const int64_t ranks = channel.size();
-  SharedMemory rings = share_memory(channel, ranks * kSlots * ranks * kRangeBytes);
+  SharedMemory rings = share_memory(channel, ranks * kSlots * ranks * range_of(ranks));
   error = rings.error;
   return rings
              ? std::make_unique<ShmTransport>(channel, offers, std::move(signals), std::move(rings))
@@ -44,7 +44,7 @@ TransferPtr ShmTransport::reduce_scatter(std::vector<GradSlice> slices) {
 void ShmTransport::fill(uint32_t slot, const std::vector<GradSlice>& slices) const {
   for (const int peer : channel_.peers()) {
     const std::vector<int64_t> offsets = slice_offsets(slices, peer);
-    TORCH_INTERNAL_ASSERT(offsets.back() <= kRangeBytes);
+    TORCH_INTERNAL_ASSERT(offsets.back() <= range_of(ranks_));
     std::byte* range = span_of(rings_.writable).data + place(slot, rank_, peer);
     for (size_t index = 0; index < slices.size(); ++index) {
       if (slices[index].dense.defined()) {

@@ -16,15 +16,15 @@ class ShmTransport final : public OneHostTransport {
 
   Homes reserve(const Homes::Request& request) override;
   TransferPtr reduce_scatter(std::vector<GradSlice> slices) override;
-  int64_t max_bucket_bytes() const override { return kRangeBytes * ranks_; }
+  int64_t max_bucket_bytes() const override { return range_of(ranks_) * ranks_; }
 
  private:
-  static constexpr int64_t kRangeBytes = int64_t{2}
-                                         << 20U;  // What one rank sends one peer at most.
+  // What one rank sends one peer at most. A slot's size is fixed, so the host's total is linear.
+  static int64_t range_of(int64_t ranks) { return round_up((int64_t{4} << 20U) / ranks, 4096); }
 
   // Where, from the start of the memory, `from` leaves its contribution for `to`.
   int64_t place(uint32_t slot, int from, int to) const {
-    return ((int64_t{from} * kSlots + slot) * ranks_ + to) * kRangeBytes;
+    return ((int64_t{from} * kSlots + slot) * ranks_ + to) * range_of(ranks_);
   }
   void fill(uint32_t slot, const std::vector<GradSlice>& slices) const;
   void sum(uint32_t slot, const std::vector<GradSlice>& slices) const;

@@ -1,0 +1,157 @@
+#include "csrc/runtime/reduce/row_gradients.h"
+
+#include <ATen/Dispatch.h>
+#include <ATen/OpMathType.h>
+
+#include "csrc/control/exchange.h"
+#include "csrc/runtime/runtime.h"
+#include "csrc/tensor/geometry.h"
+
+namespace lazyshard {
+namespace {
+
+constexpr int64_t kSmallestTable = int64_t{1} << 20U;
+constexpr std::string_view kAveragingRows = "for the other ranks' gradients";
+
+bool may_go_in_rows(const Leaf& leaf) {
+  const Shard* shard = leaf.shard.get();
+  return shard != nullptr && shard->device.is_cpu() && shard->whole_bytes() >= kSmallestTable &&
+         leaf.tensor.dim() == 2 && leaf.tensor.is_contiguous() && !shard->layout.reorders() &&
+         !leaf.is_wrapped() && !leaf.arrived && !leaf.steps_early &&
+         c10::isFloatingType(shard->dtype) && shard->itemsize() > 1 &&
+         leaf.gradient.dtype == shard->dtype && leaf.gradient.sent_as() == shard->dtype;
+}
+
+// Some rows of a table, in ascending order.
+struct SomeRows {
+  std::span<const int64_t> numbers;
+  const std::byte* values = nullptr;
+};
+
+// Those of which `rank` has any element.
+SomeRows rows_for(const SomeRows& all, const Shard& table, int64_t width, int rank) {
+  const int64_t begin = table.layout.begin(rank);
+  const int64_t end = begin + table.layout.length(rank);
+  const auto first = std::ranges::lower_bound(all.numbers, begin / width);
+  const auto last = std::ranges::lower_bound(all.numbers, begin < end ? (end - 1) / width + 1 : 0);
+  return {{first, std::max(first, last)},
+          all.values + (first - all.numbers.begin()) * width * table.itemsize()};
+}
+
+void add_rows(const at::Tensor& out, int64_t begin, const SomeRows& rows, int64_t width,
+              int ranks) {
+  AT_DISPATCH_FLOATING_TYPES_AND2(at::kHalf, at::kBFloat16, out.scalar_type(), "adding rows", [&] {
+    using Sum = at::opmath_type<scalar_t>;
+    const Sum scale = Sum(1) / static_cast<Sum>(ranks);
+    auto* sums = reinterpret_cast<scalar_t*>(span_of(out).data);
+    const auto* values = reinterpret_cast<const scalar_t*>(rows.values);
+    for (const int64_t number : rows.numbers) {
+      const int64_t start = number * width - begin;
+      const int64_t end = std::min(start + width, out.numel());
+      for (int64_t index = std::max<int64_t>(start, 0); index < end; ++index) {
+        const Sum term = static_cast<Sum>(values[index - start]) * scale;
+        sums[index] = static_cast<scalar_t>(static_cast<Sum>(sums[index]) + term);
+      }
+      values += width;
+    }
+  });
+}
+
+}  // namespace
+
+void propose_rows(Runtime& runtime, std::span<Leaf> leaves, const Nodes& graph) {
+  if (runtime.mesh.is_replicated() || compat::has_dispatch_mode()) {
+    return;
+  }
+  struct Table {
+    Leaf* leaf;
+    int64_t room;  // For more elements of its gradient.
+  };
+  ska::flat_hash_map<const torch::autograd::Node*, Table> tables;  // By accumulator.
+  for (Leaf& leaf : leaves) {
+    if (may_go_in_rows(leaf)) {
+      leaf.gradient.in_rows = !leaf.gradient.awaited;
+      leaf.gradient.row_width = leaf.tensor.size(1);
+      if (const auto accumulator = compat::existing_grad_accumulator(leaf.tensor);
+          accumulator && accumulator->tensor_pre_hooks().empty()) {
+        tables.emplace(accumulator.get(), Table{&leaf, leaf.tensor.numel() / RowUse::kShare});
+      }
+    }
+  }
+  for (auto node = graph.begin(); !tables.empty() && node != graph.end(); ++node) {
+    for (const torch::autograd::Edge& edge : (*node)->next_edges()) {
+      if (const auto found = tables.find(edge.function.get()); found != tables.end()) {
+        auto& [leaf, room] = found->second;
+        room = compat::is_lookup(**node) ? room - compat::count_incoming_elements(**node) : -1;
+        leaf->gradient.in_rows = room >= 0;
+      }
+    }
+  }
+}
+
+void average_rows(Channel& channel, Gradient& gradient) {
+  const Shard& table = *gradient.parameter;
+  const int64_t row_bytes = gradient.row_width * table.itemsize();
+  at::Tensor numbers;
+  at::Tensor values;
+  SomeRows own;
+  if (gradient.rows.defined()) {
+    const at::Tensor rows = std::exchange(gradient.rows, {}).coalesce();
+    numbers = rows.indices().contiguous();
+    values = rows.values().contiguous();
+    own = {{numbers.const_data_ptr<int64_t>(), static_cast<size_t>(numbers.numel())},
+           span_of(values).data};
+  }
+  const auto bytes_of = [](const void* data, int64_t size) {
+    return Span{static_cast<std::byte*>(const_cast<void*>(data)), size};
+  };
+
+  std::vector<at::Tensor> memory;  // An exchange frees its own scratch when it is done.
+  const auto room_in = [&](Exchange& exchange, int64_t size) {
+    exchange.keep(memory.emplace_back(allocate_bytes(size, at::kCPU)));
+    return span_of(memory.back()).data;
+  };
+
+  Exchange counting(channel);
+  auto* sent = reinterpret_cast<int64_t*>(room_in(counting, int64_t{16} * channel.size()));
+  int64_t* got = sent + channel.size();
+  std::vector<SomeRows> rows(channel.size());  // For each rank, and then from each.
+  for (int rank = 0; rank < channel.size(); ++rank) {
+    rows[rank] = rows_for(own, table, gradient.row_width, rank);
+    sent[rank] = std::ssize(rows[rank].numbers);
+  }
+  for (const int peer : channel.peers()) {
+    counting.receive(peer, tags::kReduce, bytes_of(&got[peer], 8));
+    counting.send(peer, tags::kReduce, bytes_of(&sent[peer], 8));
+  }
+  channel.await(counting, kAveragingRows);
+
+  Exchange exchange(channel);
+  exchange.keep(numbers);
+  exchange.keep(values);
+  for (const int peer : channel.peers()) {
+    const auto spans_of = [&](const SomeRows& some) {
+      const int64_t count = std::ssize(some.numbers);
+      return std::array{bytes_of(some.numbers.data(), 8 * count),
+                        bytes_of(some.values, count * row_bytes)};
+    };
+    exchange.send(peer, tags::kReduce, spans_of(rows[peer]), Parts::kScattered);
+    const auto count = static_cast<size_t>(got[peer]);
+    rows[peer] = {{reinterpret_cast<const int64_t*>(room_in(exchange, 8 * got[peer])), count},
+                  room_in(exchange, got[peer] * row_bytes)};
+    exchange.receive(peer, tags::kReduce, spans_of(rows[peer]), Parts::kScattered);
+  }
+  channel.await(exchange, kAveragingRows);
+
+  if (gradient.out.defined()) {
+    if (!gradient.accumulate) {
+      gradient.out.zero_();
+    }
+    for (const SomeRows& some : rows) {
+      add_rows(gradient.out, table.layout.begin(channel.rank()), some, gradient.row_width,
+               channel.size());
+    }
+  }
+}
+
+}  // namespace lazyshard
