@@ -37,7 +37,25 @@ def _as_in_forward() -> Iterator[None]:
             _running = False
 
 
-def _is_alone(roots: list[torch.Tensor], local: list[nn.Parameter]) -> bool:
+def _leaves_under(roots: Sequence[Any]) -> tuple[list[torch.Tensor], bool]:
+    """Those of the roots that are `GradientEdge`s, which the native library cannot be given.
+
+    The flag says whether a reentrant checkpoint may hide more.
+    """
+    seen = dict.fromkeys(root[0] for root in roots if isinstance(root, tuple))
+    todo = list(seen)
+    while todo:
+        for node, _ in todo.pop().next_functions:
+            if node is not None and node not in seen:
+                seen[node] = None
+                todo.append(node)
+    leaves = [
+        node.variable for node in seen if isinstance(node, torch._C._functions.AccumulateGrad)
+    ]
+    return leaves, any("Checkpoint" in node.name() for node in seen)
+
+
+def _is_alone(roots: list[torch.Tensor], local: list[nn.Parameter], hides: bool) -> bool:
     """Whether it concerns only models that are not sharded, or are under no_sync."""
     averages, may_average, nests, has_local, others = _native.find_reach(roots, local)
     if averages:
@@ -51,7 +69,9 @@ def _is_alone(roots: list[torch.Tensor], local: list[nn.Parameter]) -> bool:
     has_other_model = any(isinstance(leaf, nn.Parameter) for leaf in others)
     if members and not (has_other_model or has_local) and registry.is_outdated():
         return False
-    return _native.is_alone(may_average or bool(members), nests, has_local, has_other_model)
+    return _native.is_alone(
+        may_average or bool(members), nests or hides, has_local, has_other_model
+    )
 
 
 def shadow() -> None:
@@ -60,7 +80,8 @@ def shadow() -> None:
 
 
 def _in_pass(run: Callable[[], Any], roots: Sequence[Any], is_shadow: bool = False) -> Any:
-    tensors = [root for root in roots if isinstance(root, torch.Tensor)]
+    leaves, hides = _leaves_under(roots)
+    tensors = [root for root in roots if isinstance(root, torch.Tensor)] + leaves
     is_dry_run = bool(tensors) and all(t.is_meta or _compat.is_fake(t) for t in tensors)
     # Reentrant checkpointing nests a backward, perhaps on one of autograd's own threads.
     if is_dry_run or (_running and _compat.is_inside_backward()):
@@ -68,8 +89,10 @@ def _in_pass(run: Callable[[], Any], roots: Sequence[Any], is_shadow: bool = Fal
     with _one_at_a_time:
         local = unsynced_parameters()
         with wrapped.announced():
-            is_alone = not is_shadow and _is_alone(tensors, local)
+            is_alone = not is_shadow and _is_alone(tensors, local, hides)
         if not is_alone:
+            if hides:  # Then no gradient is known to be complete before the end.
+                del tensors[len(tensors) - len(leaves) :]
             gates.shard_copies()
             _native.regroup_native_models()
             registry.adopt_new_parameters()

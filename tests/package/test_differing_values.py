@@ -182,6 +182,25 @@ def test_a_loss_without_a_model_does_not_wait_for_a_rank_that_waits_for_it():
 
 
 @on_ranks(2, ["shm"])
+def test_a_backward_from_a_gradient_edge_is_like_one_from_a_tensor():
+    def backward(model):
+        loss = model(PROBE * (dist.get_rank() + 1)).sum()
+        torch.autograd.backward([torch.autograd.graph.get_gradient_edge(loss)], [torch.ones(())])
+
+    twins = Twins()
+    if dist.get_rank() == 0:
+        backward(Net())
+        with lazyshard.no_sync(twins.sharded):
+            backward(twins.sharded)
+        backward(twins.plain)
+    dist.barrier()
+    backward(twins.sharded)
+    with twins.averaging():
+        backward(twins.plain)
+    assert_close(gradients(twins.sharded), gradients(twins.plain))
+
+
+@on_ranks(2, ["shm"])
 def test_an_edit_to_the_shard_of_a_private_tensor_is_not_lost():
     model = lazyshard.shard(Net())
     local = lazyshard.local_shard(model.head.bias)

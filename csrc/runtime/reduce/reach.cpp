@@ -24,7 +24,8 @@ Nodes walk_graph(c10::ArrayRef<at::Tensor> roots,
     }
   };
   for (const at::Tensor& root : roots) {
-    visit(root.grad_fn().get());
+    const bool is_leaf = root.is_leaf() && root.requires_grad();
+    visit(is_leaf ? compat::existing_grad_accumulator(root).get() : root.grad_fn().get());
   }
   while (going && !todo.empty()) {
     const torch::autograd::Node* node = todo.back();
