@@ -178,8 +178,13 @@ std::vector<std::shared_ptr<ShardingContext>> replace_with_rows(const Call& call
 
 void run_embedding_backward(const Call& call) {
   const std::optional<size_t> sparse = call.rule.find("sparse");
-  if (sparse && !call.named("scale_grad_by_freq").toBool() &&
-      is_ordinary(call.argument(0).toTensor()) && GradHook::wants_rows()) {
+  const at::Tensor grad = call.argument(0).toTensor();
+  const at::Tensor indices = call.argument(1).toTensor();
+  if (sparse && !call.named("scale_grad_by_freq").toBool() && is_ordinary(grad) &&
+      indices.dim() > 0 && GradHook::wants_rows()) {
+    // The result is made of views of these, which the rest of the backward may write to.
+    call.argument(0) = grad.clone(at::MemoryFormat::Contiguous);
+    call.argument(1) = indices.clone();
     call.argument(*sparse) = true;
   }
   call.run();

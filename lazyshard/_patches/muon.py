@@ -14,6 +14,12 @@ def _cost_of(matrix: Tensor) -> int:
     return matrix.numel() * min(matrix.shape)
 
 
+def _has_function_mode() -> bool:
+    """Other than that of `set_default_device`, which concerns factories alone."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    return any(type(mode).__name__ != "DeviceContext" for mode in modes)
+
+
 def _step_round(round_: list[tuple[Tensor, Tensor, Tensor]], settings: dict[str, Any]) -> None:
     muon: Any = torch.optim._muon
     lr, momentum = muon._to_scalar(settings["lr"]), settings["momentum"]
@@ -39,7 +45,7 @@ def sharing_out(step: Function) -> Function:
             # A mode is to see the unsharded step, and bad settings are torch's to refuse.
             is_willing = (
                 not torch._C._len_torch_dispatch_stack()
-                and not torch._C._len_torch_function_stack()
+                and not _has_function_mode()
                 and settings["ns_steps"] < 100
                 and len(settings["ns_coefficients"]) == 3
                 and all(t.stride() == triple[0].stride() for triple in triples for t in triple)

@@ -181,6 +181,23 @@ def test_a_tables_gradient_takes_no_bucket():
 
 
 @on_ranks(2, ["shm"])
+def test_those_rows_are_a_copy_and_add_up_in_any_dtype():
+    def run(model):
+        ids = torch.tensor([1, 5 + dist.get_rank()])
+        other = torch.ones(2, WIDTH, dtype=model.weight.dtype, requires_grad=True) * 1
+        other.register_hook(lambda grad: grad.zero_())
+        (((other + model(ids)) * 2).sum() + model(ids).sum()).backward()
+        model(torch.tensor(3)).sum().backward()
+        return gradients(model)
+
+    for dtype in torch.float32, torch.bfloat16, torch.float16:
+        model, plain = twins(nn.Embedding(2 * ROWS, WIDTH, padding_idx=0, dtype=dtype))
+        with averaging_by_hand([plain]):
+            expected = run(plain)
+        assert_close(run(model), expected)
+
+
+@on_ranks(2, ["shm"])
 def test_whatever_looks_at_that_gradient_sees_it_dense():
     def seen_in(model):
         seen, ids = [], torch.tensor([1, 5])

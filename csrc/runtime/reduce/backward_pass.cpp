@@ -164,7 +164,8 @@ void BackwardPass::arrive(Leaf& leaf, const at::Tensor& grad) {
     leaf.accumulating->average.sum = AverageState::Sum::kClosed;
   }
   if (is_rows && !leaf.edited()) {
-    leaf.gradient.rows = leaf.gradient.rows.defined() ? leaf.gradient.rows + seen : seen;
+    leaf.gradient.rows =
+        leaf.gradient.rows.defined() ? leaf.gradient.rows + seen.clone() : seen.clone();
   } else {
     const bool is_in_time = leaf.planned && !leaf.gradient.started && !leaf.edited();
     add_gradient(is_in_time ? leaf.gradient.dense : leaf.late,

@@ -13,13 +13,17 @@ namespace {
 constexpr int64_t kSmallestTable = int64_t{1} << 20U;
 constexpr std::string_view kAveragingRows = "for the other ranks' gradients";
 
+bool has_sparse_sums(c10::ScalarType dtype) {
+  return dtype == at::kFloat || dtype == at::kDouble || dtype == at::kBFloat16;
+}
+
 bool may_go_in_rows(const Leaf& leaf) {
   const Shard* shard = leaf.shard.get();
   return shard != nullptr && shard->device.is_cpu() && shard->whole_bytes() >= kSmallestTable &&
          leaf.tensor.dim() == 2 && leaf.tensor.is_contiguous() && !shard->layout.reorders() &&
          !leaf.is_wrapped() && !leaf.arrived && !leaf.steps_early &&
-         c10::isFloatingType(shard->dtype) && shard->itemsize() > 1 &&
-         leaf.gradient.dtype == shard->dtype && leaf.gradient.sent_as() == shard->dtype;
+         has_sparse_sums(shard->dtype) && leaf.gradient.dtype == shard->dtype &&
+         leaf.gradient.sent_as() == shard->dtype;
 }
 
 // Some rows of a table, in ascending order.
@@ -40,7 +44,7 @@ SomeRows rows_for(const SomeRows& all, const Shard& table, int64_t width, int ra
 
 void add_rows(const at::Tensor& out, int64_t begin, const SomeRows& rows, int64_t width,
               int ranks) {
-  AT_DISPATCH_FLOATING_TYPES_AND2(at::kHalf, at::kBFloat16, out.scalar_type(), "adding rows", [&] {
+  AT_DISPATCH_FLOATING_TYPES_AND(at::kBFloat16, out.scalar_type(), "adding rows", [&] {
     using Sum = at::opmath_type<scalar_t>;
     const Sum scale = Sum(1) / static_cast<Sum>(ranks);
     auto* sums = reinterpret_cast<scalar_t*>(span_of(out).data);
