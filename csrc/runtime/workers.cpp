@@ -56,6 +56,11 @@ std::optional<at::Tensor> gather_to_workers(c10::ArrayRef<at::Tensor> round) {
   at::Tensor whole;
   for (int worker = 0; worker < std::ssize(round); ++worker) {
     const Shard& shard = shard_of(round[worker]);
+    if (!shard.device.is_cpu() || worker == row.rank()) {
+      ++shard.counters->gathers;
+      ++shard.counters->planned_gathers;
+      shard.counters->received_bytes += shard.whole_bytes() - span_of(shard.data()).size;
+    }
     if (!shard.device.is_cpu()) {
       const at::Tensor gathered = gather_to_all(runtime, shard.layout, shard.data());
       whole = worker == row.rank() ? gathered : whole;

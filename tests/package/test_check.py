@@ -34,6 +34,7 @@ def statuses(report):
     return {check["name"]: check["status"] for check in report["checks"]}
 
 
+@pytest.mark.extra
 def test_everything_passes_on_the_cpu_and_the_race_has_figures():
     report = check_as_json("--device", "cpu")
     assert report["ok"] and statuses(report) == dict.fromkeys(_checks.CHECKS, "ok")

@@ -58,10 +58,10 @@ class Training:
         before = sim.counts()
         return cost(self.model, action), sim.counts() - before
 
-    def assert_on_the_device(self, action, hashes=0):
+    def assert_on_the_device(self, action):
         figures, counts = self.costs(action)
         assert figures.gathers == figures.planned_gathers > 0 == figures.requests
-        assert counts["bytes_through_host"] <= 16 * hashes
+        assert counts["bytes_through_host"] == 0
 
 
 @on_devices
@@ -90,7 +90,7 @@ def test_ranks_that_agree_send_no_weight_through_the_host():
     muon = torch.optim.Muon(matrices)
     for _ in range(2):
         training.loss().backward()
-        training.assert_on_the_device(muon.step, hashes=len(matrices))
+        training.assert_on_the_device(muon.step)
 
 
 def assert_steady(features=()):

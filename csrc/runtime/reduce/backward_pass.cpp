@@ -163,6 +163,9 @@ void BackwardPass::arrive(Leaf& leaf, const at::Tensor& grad) {
   if (leaf.accumulating) {
     leaf.accumulating->average.sum = AverageState::Sum::kClosed;
   }
+  if (leaf.gradient.in_rows) {
+    reducer_->allocate_out(leaf.gradient);
+  }
   if (is_rows && !leaf.edited()) {
     leaf.gradient.rows =
         leaf.gradient.rows.defined() ? leaf.gradient.rows + seen.clone() : seen.clone();

@@ -45,6 +45,9 @@ class Reducer {
   // waiting for this rank elsewhere, as in a SyncBatchNorm.
   void start_ready();
 
+  // Gives it an `out` if it has none. A lack of memory can be survived only before finish().
+  void allocate_out(Gradient& gradient) const;
+
   // Starts the rest, with zeros for what never came, and waits for all.
   void finish();
 
@@ -68,7 +71,6 @@ class Reducer {
   bool wait(size_t reducing, size_t averaging, Patience patience);
   bool wait_for(const PendingBucket& pending, Patience patience);
   bool start_next(Patience patience);
-  void allocate_out(Gradient& gradient) const;
   TransferPtr reduce(const std::vector<Range>& bucket);
   TransferPtr average_among_replicas(const std::vector<Range>& bucket);
 
