@@ -85,7 +85,7 @@ at::Tensor look_up(const Call& call, const at::Tensor& table, at::Tensor& picks)
   }
   Rows rows = indices;
   std::ranges::sort(rows);
-  rows.erase(std::ranges::unique(rows).begin(), rows.end());
+  rows.erase(std::unique(rows.begin(), rows.end()), rows.end());
   at::Tensor compact = read_rows(table, rows);
   if (!compact.defined()) {
     return {};
