@@ -135,9 +135,9 @@ leave_gathered: Callable[[int], None] = _op("leave_gathered")
 # What all ranks run together: csrc/runtime/scopes.h.
 enter_collective: Callable[[], None] = _op("enter_collective")
 enter_scope_over: Callable[[Tensors], None] = _op("_enter_scope_over")
-enter_step: Callable[[Tensors, Tensors, list[int], list[float], Tensors, bool, bool], bool] = _op(
-    "_enter_step"
-)
+enter_step: Callable[
+    [Tensors, Tensors, list[int], list[float], Tensors, bool, bool], tuple[bool, list[str]]
+] = _op("_enter_step")
 note_whole_state: Callable[[Tensors, Tensors, list[int]], None] = _op("_note_whole_state")
 leave_collective: Callable[[bool], None] = _op("leave_collective")
 suspend_scopes: Callable[[], None] = _op("_suspend_scopes")

@@ -100,10 +100,17 @@ void begin_backward_op(at::TensorList roots, at::TensorList local, at::TensorLis
   begin_backward({roots, set_of(local), set_of(stepped), step, is_alone, is_uneven, unwrap, wrap});
 }
 
+// Under torch 2.11, what an op warns of is printed and does not reach Python.
+struct KeptWarnings final : c10::WarningHandler {
+  void process(const c10::Warning& warning) override { texts.push_back(warning.msg()); }
+
+  std::vector<std::string> texts;
+};
+
 // Settings on a device are compared later, as the operands of writes.
-bool enter_step_op(at::TensorList parameters, at::TensorList states, c10::IntArrayRef owners,
-                   c10::ArrayRef<double> numbers, at::TensorList plain, bool keeps_lockstep,
-                   bool has_closure) {
+std::tuple<bool, std::vector<std::string>> enter_step_op(
+    at::TensorList parameters, at::TensorList states, c10::IntArrayRef owners,
+    c10::ArrayRef<double> numbers, at::TensorList plain, bool keeps_lockstep, bool has_closure) {
   Step step(parameters, states, owners);
   step.keeps_lockstep = keeps_lockstep;
   step.has_closure = has_closure;
@@ -116,7 +123,10 @@ bool enter_step_op(at::TensorList parameters, at::TensorList states, c10::IntArr
       step.settings = mix(step.settings, fingerprint(as_dense(tensor)));
     }
   }
-  return enter_step(std::move(step));
+  KeptWarnings warnings;
+  const c10::WarningUtils::WarningHandlerGuard keeping(&warnings);
+  const bool in_lockstep = enter_step(std::move(step));
+  return {in_lockstep, std::move(warnings.texts)};
 }
 
 void watch_for_interrupts_op(bool watch) {

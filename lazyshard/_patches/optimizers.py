@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -40,9 +41,12 @@ def _enter_step(
     numbers, plain = settings_of(optimizer)
     numbers.append(float(is_compiled))
     with wrappers.gradients_on_carriers(parameters_of(optimizer)):
-        return _native.enter_step(
+        in_lockstep, texts = _native.enter_step(
             *states_of(optimizer), numbers, plain, _keeps_lockstep(body), has_closure
         )
+    for text in texts:
+        warnings.warn(text, stacklevel=2)
+    return in_lockstep
 
 
 def _run_apart(
