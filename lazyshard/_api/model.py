@@ -66,8 +66,8 @@ def shard(
     """Leaves each rank with its share of the parameters, gradients and optimizer state, in place.
 
     Every rank must call it, and starts from rank 0's parameters and buffers. Of a DTensor or a
-    quantized weight it shards the inner tensors. A part that is already sharded over another
-    group, as experts are, stays so.
+    quantized weight it shards the inner tensors. A part that is already sharded over some of
+    these ranks is taken for experts, and stays so.
 
     Args:
         module: The model. It is also the result.

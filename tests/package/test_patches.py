@@ -69,3 +69,13 @@ changed = {key for key, value in before.items() if after.get(key) is not value}
 print(len(changed) > 5, [name for _, name in changed - listed])
 """
     assert run(sys.executable, "-c", script).strip() == "True []"
+
+
+def test_importing_and_sharding_load_no_optional_library():
+    script = """
+import sys, torch, lazyshard
+lazyshard.shard(torch.nn.Linear(2, 2))
+optional = "bitsandbytes torchao transformers torch.distributed.tensor torch.distributed.pipelining"
+print([name for name in optional.split() if name in sys.modules])
+"""
+    assert run(sys.executable, "-c", script).strip() == "[]"
