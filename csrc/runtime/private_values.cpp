@@ -249,7 +249,7 @@ int64_t PrivateValues::count_bytes(const Counters& model) const {
 }
 
 void PrivateValues::warn_of_step(const Shard& parameter) {
-  if (!is_borrowed(parameter) && !std::exchange(has_warned_, true)) {
+  if (!is_borrowed(parameter) && !parameter.counters->has_warned.exchange(true)) {
     TORCH_WARN("lazyshard: the ranks hold different values of ", parameter.name, ", so rank ",
                runtime_.channel.global_rank(),
                " keeps and steps it whole, as under DDP. It is sharded again once they agree. "

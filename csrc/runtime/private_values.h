@@ -73,7 +73,7 @@ class PrivateValues {
 
   // Whether the ranks have ever been found to differ. Any plain state may differ after that.
   bool has_diverged() const { return has_diverged_; }
-  // Once for the context.
+  // Once for each model.
   void warn_of_step(const Shard& parameter);
 
  private:
@@ -95,7 +95,6 @@ class PrivateValues {
   std::map<int64_t, Entry> entries_;
   std::map<const void*, State> whole_state_;
   bool has_diverged_ = false;
-  bool has_warned_ = false;
 };
 
 }  // namespace lazyshard

@@ -135,6 +135,15 @@ def test_a_rank_writes_alone_while_the_others_do_nothing(features):
     assert lazyshard.stats(model).private_bytes == 0
 
 
+@on_ranks(2, ["shm"])
+def test_each_model_warns_of_its_first_private_step():
+    for model in [lazyshard.shard(Net()) for _ in range(2)]:
+        model.head.bias.data.add_(dist.get_rank())
+        with pytest.warns(UserWarning, match="steps it whole") as caught:
+            train(Env(True, ""), model, adam(model), range(2))
+        assert len(caught) == 1
+
+
 @on_ranks(3)
 def test_a_value_that_is_put_back_is_shared_again_without_a_gather():
     model = lazyshard.shard(Net())
