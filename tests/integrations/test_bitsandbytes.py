@@ -150,11 +150,12 @@ def test_a_checkpoint_brings_the_scales_with_the_weights(folder, *, kind):
     lazyshard.save(folder / "saved", saved.model, saved.optimizer)
     alone, _ = dist.new_subgroups(1)
     resumed = Run(lazyshard.shard(quantized(folder, kind, seed=1)))
-    smaller = lazyshard.shard(quantized(folder, kind, seed=2), group=alone)
+    smaller = Run(lazyshard.shard(quantized(folder, kind, seed=2), group=alone))
     resumed.train()
-    lazyshard.load(folder / "saved", resumed.model, resumed.optimizer)
-    lazyshard.load(folder / "saved", smaller)
-    assert_near(logits(smaller), logits(copy.deepcopy(saved.model)))
+    for run in resumed, smaller:
+        lazyshard.load(folder / "saved", run.model, run.optimizer)
+    assert_near(logits(copy.deepcopy(smaller.model)), logits(copy.deepcopy(saved.model)))
+    assert_same(smaller.optimizer.state_dict()["state"], saved.optimizer.state_dict()["state"])
     assert_near(resumed.train(), saved.train())
 
 
@@ -177,32 +178,72 @@ def test_unshard_leaves_nothing_sharded(folder, *, kind):
     assert not any(map(lazyshard.is_sharded, packed_tensors(model)))
 
 
-@pytest.mark.parametrize("name", ["AdamW8bit", "PagedAdamW8bit", "Lion8bit", "AdamW32bit"])
+each_optimizer = pytest.mark.parametrize(
+    "name", ["AdamW8bit", "PagedAdamW8bit", "Lion8bit", "AdamW32bit"]
+)
+
+
+def start(name, wrap=lambda model: model):
+    """Its blocks straddle the shards."""
+    torch.manual_seed(0)
+    model = wrap(torch.nn.Sequential(torch.nn.Linear(75, 61), torch.nn.Linear(61, 3)))
+    return model, getattr(import_bitsandbytes().optim, name)(model.parameters(), lr=0.01)
+
+
+def train(model, optimizer, own_data=True):
+    for step in range(3):
+        x = torch.randn(4, 75, generator=seeded(step * 2 + own_data * dist.get_rank()))
+        model(x).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return weights(model)
+
+
+@each_optimizer
 @on_two_ranks
-def test_a_low_bit_optimizer_whose_blocks_straddle_the_shards(folder, *, name):
-    def start(wrap):
-        torch.manual_seed(0)
-        model = wrap(torch.nn.Sequential(torch.nn.Linear(75, 61), torch.nn.Linear(61, 3)))
-        return model, getattr(import_bitsandbytes().optim, name)(model.parameters(), lr=0.01)
-
-    def train(model, optimizer):
-        for step in range(3):
-            x = torch.randn(4, 75, generator=seeded(step * 2 + dist.get_rank()))
-            model(x).square().mean().backward()
-            optimizer.step()
-            optimizer.zero_grad()
-        return weights(model)
-
-    plain, sharded, resumed = start(lambda m: m), start(lazyshard.shard), start(lazyshard.shard)
+def test_a_low_bit_optimizer_keeps_half_its_state_which_any_rank_reads(folder, *, name):
+    plain, (model, optimizer) = start(name), start(name, lazyshard.shard)
     with averaging_by_hand(plain[:1]):
-        expected = train(*plain), train(*plain)
-    assert_near(train(*sharded), expected[0])
-    lazyshard.save(folder, *sharded)
-    lazyshard.load(folder, *resumed)
-    assert_near(train(*resumed), expected[1])
-    for model, optimizer in sharded, resumed:
+        expected = train(*plain)
+    assert_near(train(model, optimizer), expected)
+    assert lazyshard.stats(model).private_bytes == 0
+    for state, whole in zip(optimizer.state.values(), plain[1].state.values(), strict=True):
+        for key in {"state1", "state2"} & whole.keys():
+            share = -(-whole[key].numel() // 2) * whole[key].itemsize
+            assert lazyshard.local_shard(state[key]).nbytes <= share
+            if dist.get_rank() == 1:
+                assert_near(state[key] + 0, whole[key])
+    dist.barrier()
+
+
+@each_optimizer
+@on_two_ranks
+def test_a_low_bit_optimizer_resumes_at_other_sizes(folder, *, name):
+    alone, _ = dist.new_subgroups(1)
+    plain = start(name)
+    expected = [train(*plain, own_data=False) for _ in range(4)]
+    for group, after in zip([None, None, alone, None], expected):
+        model, optimizer = start(name, functools.partial(lazyshard.shard, group=group))
+        if after is not expected[0]:
+            lazyshard.load(folder, model, optimizer)
+        assert_near(train(model, optimizer, own_data=False), after)
         assert all_sharded(state["state1"] for state in optimizer.state.values())
         assert lazyshard.stats(model).private_bytes == 0
+        dist.barrier()
+        if group is None or dist.get_rank() == 0:
+            lazyshard.save(folder, model, optimizer)
+        dist.barrier()
+
+
+@each_optimizer
+@on_two_ranks
+def test_a_mode_sees_the_ops_of_the_unsharded_optimizer(folder, *, name):
+    def ops(model, optimizer):
+        with OpLog() as log:
+            train(model, optimizer)
+        return log.ops
+
+    assert ops(*start(name, lazyshard.shard)) == ops(*start(name))
 
 
 @functools.cache

@@ -198,6 +198,10 @@ def test_a_packed_weight_that_would_be_trained_is_refused(world):
     world(2).run(check_refusal)
 
 
+def first_moment(run):
+    return run.optimizer.state[run.model.base.weight]["exp_avg"]
+
+
 def check_optimizer(name, folder, stance):
     from torchao import optim
 
@@ -206,19 +210,28 @@ def check_optimizer(name, folder, stance):
     with torch.compiler.set_stance(stance):
         assert_near(run.train(), plain.train_by_hand())
         lazyshard.save(folder, run.model, run.optimizer)
+        alone, _ = dist.new_subgroups(1)
         resumed, whole = start(lazyshard.shard(Model(1))), start(Model(1))
-        for each in resumed, whole:
+        smaller, apart = start(lazyshard.shard(Model(1), group=alone)), start(Model(1))
+        for each in resumed, whole, smaller, apart:
             lazyshard.load(folder, each.model, each.optimizer)
+        if dist.get_rank() == 1:
+            assert_near(first_moment(run).dequantize(), first_moment(whole).dequantize())
+        assert_near(smaller.train(), apart.train())
+        assert lazyshard.is_sharded(first_moment(smaller))
         expected = plain.train_by_hand()
         assert_near([resumed.train(), whole.train_by_hand()], [expected] * 2)
     for each in run, resumed:
-        state = each.optimizer.state[each.model.base.weight]["exp_avg"]
+        state = first_moment(each)
         assert 2 * lazyshard.local_shard(state.codes).nbytes == state.codes.nbytes
         assert all_sharded(state["exp_avg_sq"] for state in each.optimizer.state.values())
         assert lazyshard.stats(each.model).private_bytes == 0
 
 
-@pytest.mark.parametrize("name", ["AdamW8bit", "AdamW4bit", "AdamWFp8"])
+each_optimizer = pytest.mark.parametrize("name", ["AdamW8bit", "AdamW4bit", "AdamWFp8"])
+
+
+@each_optimizer
 @on_both_devices
 def test_a_low_bit_optimizer(world, tmp_path, name, device, transport):
     world(2, device).run(check_optimizer, name, tmp_path, "force_eager", transport=transport)
@@ -226,3 +239,19 @@ def test_a_low_bit_optimizer(world, tmp_path, name, device, transport):
 
 def test_a_low_bit_optimizer_with_its_compiled_step(world, tmp_path):
     world(2).run(check_optimizer, "AdamW8bit", tmp_path, "default", seconds=300)
+
+
+def check_optimizer_under_a_mode(name):
+    from torchao import optim
+
+    def ops(model):
+        with OpLog() as log, torch.compiler.set_stance("force_eager"):
+            Run(model, getattr(optim, name)).train()
+        return log.ops
+
+    assert ops(lazyshard.shard(Model(0))) == ops(Model(0))
+
+
+@each_optimizer
+def test_a_mode_sees_the_ops_of_the_unsharded_optimizer(world, name):
+    world(2).run(check_optimizer_under_a_mode, name)

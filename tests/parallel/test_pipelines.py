@@ -64,6 +64,7 @@ class Pipeline:
         self.schedule = schedule(
             stages[0] if name in SINGLE else stages, micro_batches, loss_fn=F.mse_loss
         )
+        self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.1, momentum=0.9)
         self.is_first = rank == 0
         self.can_evaluate = name not in V_SHAPED  # torch's own eval raises under those.
 
@@ -77,7 +78,7 @@ class Pipeline:
         return [loss.detach() for loss in losses]
 
     def train(self):
-        optimizer, seen = torch.optim.SGD(self.model.parameters(), lr=0.1, momentum=0.9), []
+        optimizer, seen = self.optimizer, []
         for step in range(4):
             seen.append(self.run(step))
             if step == 1:
@@ -200,11 +201,16 @@ def check_resuming(folder):
     share = sum(-(-p.numel() // 2) * p.itemsize for p in saved.model.parameters())
     assert sum(lazyshard.local_shard(p).nbytes for p in saved.model.parameters()) <= share
     folder = folder / f"stage-{mesh()['pp'].get_local_rank()}"
-    lazyshard.save(folder, saved.model)
+    lazyshard.save(folder, saved.model, saved.optimizer)
     alone, _ = dist.new_subgroups(1)
-    smaller = nn.ModuleList([lazyshard.shard(Stage(), group=alone)])
-    lazyshard.load(folder, smaller)
-    assert_close(weights(smaller), weights(saved.model))
+    for group in alone, None:
+        other = nn.ModuleList([lazyshard.shard(Stage(), group=group)])
+        optimizer = torch.optim.SGD(other.parameters(), lr=1.0)
+        lazyshard.load(folder if group else folder.with_name("stage-0"), other, optimizer)
+        if group or saved.is_first:
+            assert_close(weights(other), weights(saved.model))
+            assert_close(optimizer.state_dict()["state"], saved.optimizer.state_dict()["state"])
+            assert all(lazyshard.is_sharded(s["momentum_buffer"]) for s in optimizer.state.values())
 
 
 def test_a_stage_holds_half_its_bytes_and_resumes_at_another_size(world, tmp_path):
