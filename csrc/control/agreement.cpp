@@ -29,6 +29,29 @@ void send_bytes(Channel& channel, std::span<const int> peers, Span bytes, std::s
   channel.await(exchange, doing);
 }
 
+// Among the first `roots` ranks, in one hop. Each combines them in rank order.
+void all_reduce_at_top(Channel& channel, int roots, Span mine, Combine combine,
+                       std::string_view doing) {
+  Exchange exchange(channel);
+  std::vector<at::Tensor> values;
+  for (int rank = 0; rank < roots; ++rank) {
+    exchange.keep(values.emplace_back(allocate_bytes(mine.size, at::kCPU)));
+  }
+  const Span own = span_of(values[channel.rank()]);
+  copy_bytes(own.data, mine, at::kCPU);
+  for (int peer = 0; peer < roots; ++peer) {
+    if (peer != channel.rank()) {
+      exchange.receive(peer, tags::kAgreement, span_of(values[peer]));
+      exchange.send(peer, tags::kAgreement, own);
+    }
+  }
+  channel.await(exchange, doing);
+  copy_bytes(mine.data, span_of(values[0]), at::kCPU);
+  for (int rank = 1; rank < roots; ++rank) {
+    combine(mine.data, span_of(values[rank]).data);
+  }
+}
+
 }  // namespace
 
 int tree_parent(int rank) { return (rank - 1) / 2; }
@@ -41,16 +64,26 @@ std::vector<int> tree_children(int rank, int size) {
   return children;
 }
 
+// Up to four ranks all tell each other. More make two binary trees, whose roots do.
 void all_reduce_bytes(Channel& channel, std::span<std::byte> bytes, Combine combine,
                       std::string_view doing) {
   const Span mine{bytes.data(), std::ssize(bytes)};
-  for (const int child : tree_children(channel.rank(), channel.size())) {
+  const int rank = channel.rank();
+  const int size = channel.size();
+  const int roots = size <= 4 ? size : 2;
+  std::vector<int> children;
+  for (int child = 2 * rank + 2; roots < size && child < std::min(size, 2 * rank + 4); ++child) {
     combine(mine.data, span_of(receive_bytes(channel, child, mine.size, doing)).data);
+    children.push_back(child);
   }
-  if (channel.rank() > 0) {
-    send_bytes(channel, std::array{tree_parent(channel.rank())}, mine, doing);
+  if (rank >= roots) {
+    const int parent = rank / 2 - 1;
+    send_bytes(channel, std::array{parent}, mine, doing);
+    copy_bytes(mine.data, span_of(receive_bytes(channel, parent, mine.size, doing)), at::kCPU);
+  } else if (roots > 1) {
+    all_reduce_at_top(channel, roots, mine, combine, doing);
   }
-  broadcast(channel, mine, doing);
+  send_bytes(channel, children, mine, doing);
 }
 
 void broadcast(Channel& channel, Span bytes, std::string_view doing) {

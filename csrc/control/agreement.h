@@ -6,7 +6,7 @@
 
 #include "csrc/control/channel.h"
 
-// Small collectives over the channel. They climb and descend a binary tree, so a rank handles at
+// Small collectives over the channel. They climb and descend binary trees, so a rank handles at
 // most six messages for each, however many ranks there are, and all ranks get the same bits.
 
 namespace lazyshard {

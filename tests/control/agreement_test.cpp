@@ -24,6 +24,20 @@ TEST(FenceVote, MergesFlagsOfAnyLength) {
   }
 }
 
+TEST(Agreement, GivesEveryRankTheSameBits) {
+  for (const int size : {1, 3, 4, 5, 7}) {
+    on_thread_ranks(size, [&](ShardingContext& context) {
+      Channel& channel = context.runtime().channel;
+      std::array<double, 2> sums{1.0 * (1 << context.rank()), 0.1 / (1 + context.rank())};
+      all_reduce<double>(channel, sums, std::plus<>(), "in a test");
+      EXPECT_EQ(sums[0], (1 << size) - 1);
+      std::array<double, 2> range{sums[1], -sums[1]};
+      all_reduce<double>(channel, range, std::ranges::max, "in a test");
+      EXPECT_EQ(range[0], -range[1]);
+    });
+  }
+}
+
 TEST(Agreement, TakesTheLowestRanksText) {
   on_thread_ranks(4, [](ShardingContext& context) {
     EXPECT_EQ(first_text(context.runtime().channel,

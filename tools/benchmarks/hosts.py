@@ -29,6 +29,7 @@ import lazyshard
 from lazyshard.check._job import Job
 
 LAYERS, WIDTH = 12, 128
+COMPUTE = 2, 4  # S over C.
 
 
 def ip(command: str) -> None:
@@ -76,7 +77,7 @@ def enter_host(prefix: str, rank: int) -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = f"near{rank}"
 
 
-def train(sharded: bool) -> Iterator[tuple[list[float], float, float]]:
+def train(sharded: bool) -> Iterator[tuple[list[float], float, list[float]]]:
     torch.manual_seed(0)
     model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(LAYERS)))
     pause = 0.0
@@ -108,8 +109,11 @@ def train(sharded: bool) -> Iterator[tuple[list[float], float, float]]:
         return min(times)
 
     alone = best_step()
-    pause = 2 * alone / (3 * LAYERS) if sharded else 0  # S = 2 C.
-    yield losses, alone, best_step()
+    both = []
+    for multiple in COMPUTE:
+        pause = multiple * alone / (3 * LAYERS) if sharded else 0
+        both.append(best_step())
+    yield losses, alone, both
 
 
 def train_until_cut() -> Iterator[str]:
@@ -155,12 +159,13 @@ def main() -> None:
             abs(a - b) for got, want in zip(actual, expected) for a, b in zip(got[0], want[0])
         )
         _, alone, both = actual[0]
-        print(
-            f"{hosts} hosts: losses within {error:.1e} of DDP's; "
-            f"C = {1e3 * alone:.0f} ms, S = {2e3 * alone:.0f} ms, "
-            f"T = {1e3 * both:.0f} ms: {(3 * alone - both) / alone:.0%} hidden",
-            flush=True,
-        )
+        print(f"{hosts} hosts: losses within {error:.1e} of DDP's; C = {1e3 * alone:.0f} ms")
+        for multiple, seconds in zip(COMPUTE, both):
+            print(
+                f"  S = {1e3 * multiple * alone:.0f} ms, T = {1e3 * seconds:.0f} ms: "
+                f"{1 + multiple - seconds / alone:.0%} hidden",
+                flush=True,
+            )
     cut_a_link(prefix, delay)
 
 
