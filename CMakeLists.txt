@@ -37,7 +37,7 @@ file(GLOB per_op CONFIGURE_DEPENDS
      csrc/device/*.cpp csrc/tensor/*.cpp csrc/transport/average.cpp csrc/store/shard_store.cpp
      csrc/runtime/*.cpp csrc/runtime/gather/*.cpp csrc/runtime/reduce/*.cpp
      dispatch/*.cpp dispatch/handlers/*.cpp)
-list(FILTER per_op EXCLUDE REGEX "/(counting|early_stepper|norms|peer_driver|private_values|queries|registry|remote_device|replicas|scopes|workers).cpp$")
+list(FILTER per_op EXCLUDE REGEX "/(counting|early_stepper|leases|norms|peer_driver|private_values|queries|registry|remote_device|replicas|scopes|workers).cpp$")
 list(REMOVE_ITEM per_message ${per_op})
 include(cmake/Cuda.cmake)
 list(APPEND per_message ${cuda_sources})

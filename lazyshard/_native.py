@@ -115,6 +115,13 @@ check_initialized: Callable[[Tensor], None] = _op("_check_initialized")
 begin_overwrite: Callable[[Tensors, Sequence[float], Tensors], None] = _op("_begin_overwrite")
 end_overwrite: Callable[[Tensors, list[bool], bool], list[bool]] = _op("_end_overwrite")
 
+# Saves: csrc/runtime/leases.h.
+open_lease: Callable[[Tensor], int] = _op("_open_lease")
+take_lease: Callable[[int], Tensor] = _op("_take_lease")
+end_lease: Callable[[int], None] = _op("_end_lease")
+identify_ranks: Callable[[Tensor], int] = _op("_identify_ranks")
+check_for_losses: Callable[[int], None] = _op("_check_for_losses")
+
 # Work that one rank does for all: csrc/runtime/workers.h.
 count_workers: Callable[[Tensors, bool], int] = _op("_count_workers")
 gather_to_workers: Callable[[Tensors], Tensor | None] = _op("_gather_to_workers")
@@ -152,6 +159,7 @@ end_backward: Callable[[bool], None] = _op("_end_backward")
 count_open_backwards: Callable[[], int] = _op("_count_open_backwards")
 first_text: Callable[[Tensor, str, str], str] = _op("_first_text")
 leave: Callable[[bool], bool] = _op("_leave")
+fail_at_exit: Callable[[], None] = _op("_fail_at_exit")
 watch_for_interrupts: Callable[[bool], None] = _op("_watch_for_interrupts")
 
 # Questions: csrc/runtime/queries.h.

@@ -36,6 +36,18 @@ def _is_local(path: _Path) -> bool:
     return "://" not in str(path)
 
 
+def _write(checkpoint: dict[str, _t.Any], path: _pathlib.Path) -> None:
+    """Lightning's own writer builds the whole file in memory."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    unfinished = path.with_name(f".{_uuid.uuid4().hex}.tmp")
+    try:
+        with open(unfinished, "xb") as file:
+            _torch.save(checkpoint, file)
+        unfinished.replace(path)
+    finally:
+        unfinished.unlink(missing_ok=True)
+
+
 class Strategy(_pl.strategies.DDPStrategy):
     """Launches ranks as `strategy="ddp"` does, and shards the model instead of wrapping it.
 
@@ -104,7 +116,10 @@ class Strategy(_pl.strategies.DDPStrategy):
             checkpoint[_FOLDERS] = [f"{root.name}/{name}" for name in names]
         if not self.is_global_zero:
             return
-        super().save_checkpoint(host_copies.on_host(checkpoint), filepath, storage_options)
+        if on_disk and storage_options is None:
+            _write(checkpoint, _pathlib.Path(filepath).expanduser())
+        else:
+            super().save_checkpoint(host_copies.on_host(checkpoint), filepath, storage_options)
         if on_disk:
             for stale in [f for f in root.iterdir() if f.name not in names] if names else [root]:
                 _shutil.rmtree(stale, ignore_errors=True)

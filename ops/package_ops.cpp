@@ -5,10 +5,12 @@
 #include <bit>
 
 #include "csrc/device/no_dispatch_guard.h"
+#include "csrc/process/exit.h"
 #include "csrc/process/interrupts.h"
 #include "csrc/runtime/guards/gathered.h"
 #include "csrc/runtime/guards/summon.h"
 #include "csrc/runtime/initialization.h"
+#include "csrc/runtime/leases.h"
 #include "csrc/runtime/reduce/forward_casts.h"
 #include "csrc/runtime/reduce/reach.h"
 #include "csrc/runtime/reduce/wrappers.h"
@@ -184,6 +186,11 @@ TORCH_LIBRARY_FRAGMENT(lazyshard, m) {
   m.def("_check_initialized", &check_initialized);
   m.def("_begin_overwrite", &begin_overwrite);
   m.def("_end_overwrite", &end_overwrite_op);
+  m.def("_open_lease", &open_lease);
+  m.def("_take_lease", &take_lease);
+  m.def("_end_lease", &end_lease);
+  m.def("_identify_ranks", &identify_ranks);
+  m.def("_check_for_losses", &check_for_losses);
 
   m.def(
       "_hold_summon", +[](at::TensorList tensors, const Names& names, bool writeback,
@@ -230,6 +237,8 @@ TORCH_LIBRARY_FRAGMENT(lazyshard, m) {
   m.def("_end_backward", &end_backward);
   m.def("_count_open_backwards", &count_open_backwards);
   m.def("_leave", &leave_contexts);
+  m.def(
+      "_fail_at_exit", +[] { run_at_exit([](bool failing) { return failing; }); });
   m.def("_register_kernels", &register_kernels);
 
   // The package gives these their kernels.

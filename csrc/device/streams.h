@@ -61,7 +61,7 @@ class StreamUses {
 };
 
 // Each job has a stream of its own, so that none queues behind another that waits for training.
-enum class Side { kRow, kColumn, kPull, kRing, kUpload, kService };
+enum class Side { kRow, kColumn, kPull, kRing, kUpload, kService, kSave };
 
 // Makes a side stream current, from the moment `after` is reached.
 class OnSideStream {

@@ -12,10 +12,17 @@ LocalEdits::LocalEdits(Channel& channel, ShardStore& store) : channel_(channel),
 
 void LocalEdits::watch(const ShardPtr& shard, const at::Tensor& alias, std::shared_ptr<void> loan) {
   look(shard.get());
+  ShardStore::copy_leases_out(*shard);
   aliases_.push_back({shard, alias.storage().getWeakStorageImpl(), shard->data(),
                       fingerprint(shard->data()), alias.unsafeGetTensorImpl()->version_counter(),
                       std::move(loan)});
   busy_ = true;
+}
+
+bool LocalEdits::has_alias(const Shard& shard) const {
+  return std::ranges::any_of(aliases_, [&](const Alias& alias) {
+    return alias.shard.get() == &shard && !alias.storage.expired();
+  });
 }
 
 void LocalEdits::look_closely(const Shard* shard) {

@@ -30,6 +30,7 @@ class LocalEdits {
       look_closely(shard);
     }
   }
+  bool has_alias(const Shard& shard) const;
   // Needs no lock. False if there is nothing to look at or to announce.
   bool is_busy() const { return busy_; }
 

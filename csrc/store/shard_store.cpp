@@ -103,6 +103,9 @@ void ShardStore::begin_write(StoredShards shards, std::string_view op, bool in_p
                              const OperandHashes& operands) {
   const uint64_t op_hash = hash_text(op);
   DeviceHash device_hash = copy_to_host(op, operands);
+  for (StoredShard* shard : shards) {
+    copy_leases_out(*shard);
+  }
   std::unique_lock lock(mutex_);
   std::vector<at::Tensor> copies = copy_before_write(shards, in_place, lock);
   if (!shards.empty()) {
@@ -252,6 +255,21 @@ std::shared_ptr<void> ShardStore::lend(StoredShard& shard) {
   loan = loan ? loan : std::make_shared<bool>();
   shard.loan_ = loan;
   return loan;
+}
+
+std::shared_ptr<Lease> ShardStore::lease(StoredShard& shard) {
+  auto lease = std::make_shared<Lease>(shard.now_.data, mark_stream(shard.now_.data.device()));
+  std::erase_if(shard.leases_, [](const auto& old) { return old.expired(); });
+  shard.leases_.push_back(lease);
+  return lease;
+}
+
+void ShardStore::copy_leases_out(StoredShard& shard) {
+  for (; !shard.leases_.empty(); shard.leases_.pop_back()) {
+    if (const std::shared_ptr<Lease> lease = shard.leases_.back().lock()) {
+      lease->copy_out();
+    }
+  }
 }
 
 ShardStore::Lookup ShardStore::find(int64_t epoch, int64_t id, Version wanted) {

@@ -68,6 +68,10 @@ class ShardStore final : public WriteLog {
   // while peers copy from there. Fences copy the edits home.
   std::shared_ptr<void> lend(StoredShard& shard);
 
+  // See Note [Leases]. A write copies them out by itself.
+  static std::shared_ptr<Lease> lease(StoredShard& shard);
+  static void copy_leases_out(StoredShard& shard);
+
   // What a peer in `epoch` gets if it asks for that version of that shard.
   Lookup find(int64_t epoch, int64_t id, Version version);
 

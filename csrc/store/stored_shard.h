@@ -2,7 +2,7 @@
 
 #include <atomic>
 
-#include "csrc/device/streams.h"
+#include "csrc/store/lease.h"
 #include "csrc/tensor/shard_meta.h"
 
 namespace lazyshard {
@@ -64,7 +64,8 @@ class StoredShard : public ShardMeta {
   Snapshot now_;
   std::vector<Snapshot> retired_;
   at::Tensor home_;
-  std::weak_ptr<void> loan_;  // While it lasts, `now_.data` stays where it is.
+  std::weak_ptr<void> loan_;                  // While it lasts, `now_.data` stays where it is.
+  std::vector<std::weak_ptr<Lease>> leases_;  // The context's lock alone guards these.
   int64_t home_generation_ = -1;
   int64_t settled_version_ = 0;
   uint64_t history_before_ = 0;  // Before the write that is going on.

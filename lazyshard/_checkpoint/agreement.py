@@ -1,5 +1,6 @@
 """Makes a step of saving or loading fail on every rank if it fails on one."""
 
+import abc
 import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator
@@ -8,7 +9,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
 
 from lazyshard import _compat, _native
 from lazyshard._core import groups, wrappers
@@ -74,46 +74,21 @@ def _place_of(sharded: torch.Tensor) -> Place:
     return tuple(_native.row_of(sharded)), tuple(_native.column_of(sharded))
 
 
-class Ranks:
-    """Those that have parts of a model. For a plain model, this rank alone or the whole job.
+class Meeting(abc.ABC):
+    """The ranks of one save or load."""
 
-    They are joined along several axes if it has DTensors, or parts with a group of their own.
-    """
-
-    def __init__(self, module: nn.Module, function: str, whole_job: bool) -> None:
+    def __init__(self, function: str) -> None:
         self._function = function
-        anchors: dict[Place, torch.Tensor] = {}  # One sharded tensor for each grid.
-        for tensor in filter(is_sharded, wrappers.inner(module.parameters())):
-            anchors.setdefault(_place_of(tensor), tensor)
-        self._axes = [functools.partial(_native.first_text, t, function) for t in anchors.values()]
-        rank = str(groups.global_rank())
-        self._in_first_row = {
-            place: int(axis(rank * _native.is_first_rank(anchor))) in place[0]
-            for (place, anchor), axis in zip(anchors.items(), self._axes)
-        }
-        meshes = {p.device_mesh: None for p in module.parameters() if _compat.is_dtensor(p)}  # type: ignore[attr-defined]
-        others: list[Any] = [group for mesh in meshes for group in mesh.get_all_groups()]
-        if whole_job and dist.is_initialized() and not anchors and not others:
-            others = [None]
-        self._axes += [functools.partial(_gathered_first, g) for g in dict.fromkeys(others)]
-        self.is_first = self.first_text(rank) == rank
-        self.has_several_axes = len(self._axes) > 1
-        self.may_write = self.is_first or any(self._in_first_row.values()) or bool(meshes)
+        self.rank = groups.global_rank()
+        self.is_first = True
 
-    def row(self) -> list[int]:
-        """The ranks that split the first sharded tensor with this one."""
-        return next((list(row) for row, _ in self._in_first_row), [groups.global_rank()])
-
-    def writes(self, sharded: torch.Tensor) -> bool | None:
-        """Whether this rank is in the first of the rows that have it. None if another model's."""
-        return self._in_first_row.get(_place_of(sharded))
-
+    @abc.abstractmethod
     def first_text(self, text: str) -> str:
         """Collective. The text of the lowest rank that has one."""
-        text = text.encode(errors="backslashreplace").decode()
-        for axis in self._axes:
-            text = axis(text)
-        return text
+
+    @abc.abstractmethod
+    def members(self) -> list[int]:
+        """Global ranks: at least those that split the first sharded tensor with this one."""
 
     def are_alike(self, text: str) -> bool:
         """Collective."""
@@ -134,7 +109,50 @@ class Ranks:
             kind = next((i for i, kind in enumerate(_KINDS) if isinstance(cause, kind)), -1)
             reason = str(cause).removeprefix("lazyshard: ").rstrip(".")
             reason = reason if len(reason) < 800 else f"{reason[:500]} ... {reason[-200:]}"
-            text = f"{kind} {self._function} failed on rank {groups.global_rank()}: {reason}."
+            text = f"{kind} {self._function} failed on rank {self.rank}: {reason}."
         if text := self.first_text(text):
             kind_text, _, message = text.partition(" ")
             raise _KINDS[int(kind_text)](f"lazyshard: {message} {outcome}".rstrip()) from cause
+
+
+class Ranks(Meeting):
+    """Those that have parts of some parameters. For plain ones, this rank alone or the whole job.
+
+    They are joined along several axes if there are DTensors, or parts with a group of their own.
+    """
+
+    def __init__(self, parameters: list[torch.Tensor], function: str, whole_job: bool) -> None:
+        super().__init__(function)
+        anchors: dict[Place, torch.Tensor] = {}  # One sharded tensor for each grid.
+        for tensor in filter(is_sharded, wrappers.inner(parameters)):
+            anchors.setdefault(_place_of(tensor), tensor)
+        self._axes = [functools.partial(_native.first_text, t, function) for t in anchors.values()]
+        self.grids = [_native.identify_ranks(anchor) for anchor in anchors.values()]
+        rank = str(self.rank)
+        self._in_first_row = {
+            place: int(axis(rank * _native.is_first_rank(anchor))) in place[0]
+            for (place, anchor), axis in zip(anchors.items(), self._axes)
+        }
+        meshes = {p.device_mesh: None for p in parameters if _compat.is_dtensor(p)}  # type: ignore[attr-defined]
+        others: list[Any] = [group for mesh in meshes for group in mesh.get_all_groups()]
+        if whole_job and dist.is_initialized() and not anchors and not others:
+            others = [None]
+        self._axes += [functools.partial(_gathered_first, g) for g in dict.fromkeys(others)]
+        first = self.first_text(rank)
+        self.is_first = first == rank
+        # Values of a rank's own go back to it only where this is as it was.
+        self.world = [dist.get_world_size() if dist.is_initialized() else 1, int(first)]
+        self.has_several_axes = len(self._axes) > 1
+
+    def members(self) -> list[int]:
+        return next((list(row) for row, _ in self._in_first_row), [self.rank])
+
+    def writes(self, sharded: torch.Tensor) -> bool | None:
+        """Whether this rank is in the first of the rows that have it. None if another model's."""
+        return self._in_first_row.get(_place_of(sharded))
+
+    def first_text(self, text: str) -> str:
+        text = text.encode(errors="backslashreplace").decode()
+        for axis in self._axes:
+            text = axis(text)
+        return text

@@ -1,18 +1,21 @@
 """Reads a folder from `save` or torch.distributed.checkpoint."""
 
+import io
 import math
 import pickle
 import reprlib
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.metadata import TensorProperties
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from lazyshard import _compat
+from lazyshard._checkpoint import pickles
+from lazyshard._checkpoint.agreement import Ranks
 from lazyshard._checkpoint.boxes import boxes_of
 from lazyshard._checkpoint.checksums import INDEX, Checksums, crc_of
 from lazyshard._checkpoint.protocol import as_parts, chunk_list
@@ -20,24 +23,10 @@ from lazyshard._checkpoint.stored import Stored, check_size, damaged, read_json
 
 FORMAT = 1
 VERSION_FILE = "lazyshard.json"
+PER_RANK, WORLD = "per_rank", "world"  # Keys.
 _LONGEST_LIST = 1 << 20
 
-
-class _Properties(TensorProperties):
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        super().__setstate__(state[:5])  # torch 2.15 added the strides, which earlier ones refuse.
-
-
-class _AnyTorch(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        found = super().find_class(module, name)
-        return _Properties if found is TensorProperties else found
-
-
-def read_metadata(folder: Path) -> Any:
-    """As DCP does, but also what a later torch has written."""
-    with open(folder / INDEX, "rb") as file:
-        return _AnyTorch(file).load()
+KeyPath = tuple[Any, ...]
 
 
 def check_complete(folder: Path, metadata: Any) -> None:
@@ -72,7 +61,7 @@ class DcpFolder:
                 )
         check_size(folder / INDEX, most_bytes=1 << 30)
         try:
-            self.metadata = read_metadata(folder)
+            self.metadata = pickles.read_index(folder / INDEX)
             list(_compat.stored_extents(self.metadata))
         except OSError:
             raise
@@ -104,7 +93,11 @@ class DcpFolder:
             def read_metadata(self, *_: Any, **__: Any) -> Any:
                 return metadata
 
-        planner = dcp.DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
+        class Planner(dcp.DefaultLoadPlanner):
+            def load_bytes(self, read_item: Any, value: io.BytesIO) -> None:
+                state[read_item.dest_index.fqn] = self.state_dict[read_item.dest_index.fqn] = value
+
+        planner = Planner(flatten_state_dict=False, flatten_sharded_tensors=False)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is disabled")
             try:
@@ -112,27 +105,69 @@ class DcpFolder:
             except dcp.CheckpointException as error:
                 raise damaged(folder, error) from error
 
-    def tree(self) -> dict[Any, Any]:
+    def _read_values(self, keys: list[str], may_run_code: bool) -> dict[str, Any]:
+        values: dict[str, Any] = dict.fromkeys(keys)
+        self._checksums.check(index for index in self.metadata.storage_data if index.fqn in values)
+        self._load(values)
+        read = {}
+        for key, data in values.items():
+            try:
+                try:
+                    read[key] = pickles.read_value(key, io.BytesIO(data.getvalue()))
+                except pickle.UnpicklingError as error:
+                    if not may_run_code:
+                        raise ValueError(str(error)) from error
+                    read[key] = torch.load(data, weights_only=False)
+            except ValueError:
+                raise
+            except Exception as error:
+                raise damaged(self.folder, error) from error
+        return read
+
+    def _paths(self) -> dict[str, KeyPath]:
+        known = self.metadata.planner_data or {}
+        return {key: tuple(known.get(key, (key,))) for key in self.metadata.state_dict_metadata}
+
+    def _tree_of(self, keys: dict[KeyPath, str], may_run_code: bool) -> dict[Any, Any]:
         entries: dict[str, Any] = self.metadata.state_dict_metadata
-        leaves: dict[str, Any] = {
-            key: None
-            for key, entry in entries.items()
-            if isinstance(entry, dcp.BytesStorageMetadata)
-        }
-        self._checksums.check(index for index in self.metadata.storage_data if index.fqn in leaves)
-        self._load(leaves)
+        pickled = [
+            key for key in keys.values() if isinstance(entries[key], dcp.BytesStorageMetadata)
+        ]
+        values = self._read_values(pickled, may_run_code)
         tree: dict[Any, Any] = {}
-        for key, entry in entries.items():
-            *parents, last = (self.metadata.planner_data or {}).get(key, (key,))
+        for (*parents, last), key in keys.items():
             node = tree
             for parent in parents:
                 node = node.setdefault(parent, {})
-            node[last] = (
-                leaves[key]
-                if key in leaves
-                else Stored(self, key, entry.size, entry.properties.dtype)
-            )
+            if key in values:
+                node[last] = pickles.Opaque(values[key])
+            else:
+                node[last] = Stored(self, key, entries[key].size, entries[key].properties.dtype)
         return {key: _with_lists(node) for key, node in tree.items()}
+
+    def tree(self) -> dict[Any, Any]:
+        """Without what only a load with `extra` reads."""
+        is_ours = (self.folder / VERSION_FILE).exists()
+        keys = {
+            path: key
+            for key, path in self._paths().items()
+            if not is_ours or path[0] in ("model", "optimizer")
+        }
+        return self._tree_of(keys, may_run_code=True)
+
+    def own_tree(
+        self, ranks: Ranks, is_wanted: Callable[[KeyPath], bool]
+    ) -> tuple[dict[Any, Any], set[KeyPath]]:
+        """With this rank's own values. At another world size no rank has any, and the second
+        result lists the paths whose values differed between the ranks.
+        """
+        paths = self._paths()
+        keys = {path: key for key, path in paths.items() if is_wanted(path)}
+        owns = [(p[1], p[2:], k) for k, p in paths.items() if p[0] == PER_RANK and is_wanted(p[2:])]
+        if owns and self._read_values([WORLD], False)[WORLD] != ranks.world:
+            return self._tree_of(keys, may_run_code=False), {path for _, path, _ in owns}
+        keys |= {path: key for rank, path, key in owns if rank == str(ranks.rank)}
+        return self._tree_of(keys, may_run_code=False), set()
 
     def fill(self, targets: list[tuple[Stored, torch.Tensor]]) -> None:
         while targets:  # One key may fill several tensors.
@@ -144,7 +179,7 @@ class DcpFolder:
 def _with_lists(node: Any) -> Any:
     """DCP's paths have numbers where there was a list, and strings for every key of a dict."""
     if not isinstance(node, dict):
-        return node
+        return node.value if isinstance(node, pickles.Opaque) else node
     if node and all(isinstance(key, int) and key < _LONGEST_LIST for key in node):
         return [_with_lists(node.get(index)) for index in range(max(node) + 1)]
     return {key: _with_lists(item) for key, item in node.items()}

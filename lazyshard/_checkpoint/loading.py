@@ -1,7 +1,7 @@
-"""`load`: finds the model in a checkpoint, checks that it fits, and only then reads it."""
+"""`load`: finds each part in a checkpoint, checks that all fit, and only then reads them."""
 
-import re
-from collections.abc import Iterable, Iterator
+import warnings
+from collections.abc import Iterator, MutableMapping
 from pathlib import Path
 from typing import Any
 
@@ -9,123 +9,43 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from lazyshard import _compat, _native
-from lazyshard._checkpoint import packed, sources
+from lazyshard import _native
+from lazyshard._checkpoint import background, progress, sources
+from lazyshard._checkpoint import extra as extras
 from lazyshard._checkpoint.agreement import Ranks, check_same_values
-from lazyshard._checkpoint.boxes import has_boxes, loading
-from lazyshard._checkpoint.optimizers import OptimizerLoad
-from lazyshard._checkpoint.stored import Stored, allocate_whole, by_source, read_whole
-from lazyshard._core.names import canonical
+from lazyshard._checkpoint.boxes import loading
+from lazyshard._checkpoint.dcp_folder import VERSION_FILE, DcpFolder, KeyPath
+from lazyshard._checkpoint.models import ModelLoad
+from lazyshard._checkpoint.optimizers import OptimizerLoad, Owners, owners_of
+from lazyshard._checkpoint.stored import Source, Stored, by_source, read_whole
 from lazyshard._core.scopes import scope_over
-from lazyshard._core.wrappers import holds_shards, inner, peeled
-from lazyshard._module import quantized
+from lazyshard._core.wrappers import holds_shards, peeled
 
 _UNCHANGED = "Nothing has been changed."
-_OLD_NORM_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
+
+Targets = list[tuple[Stored, torch.Tensor]]
+Load = ModelLoad | OptimizerLoad | extras.ValueLoad
 
 
-def _state_dicts(node: Any) -> Iterator[dict[str, Any]]:
-    """Every dict that could be a model's, wherever it is nested."""
-    if isinstance(node, dict) and "param_groups" not in node:
-        yield {key: item for key, item in node.items() if isinstance(key, str)}
-        for item in node.values():
-            yield from _state_dicts(item)
+class _Batches:
+    """Hands out targets a few at a time, and tells how far the load has come."""
+
+    def __init__(self, targets: Targets, advance: progress.Advance) -> None:
+        self._advance, self._done = advance, 0
+        self._total = 1 + 2 * sum(stored.shape.numel() for stored, _ in targets)  # Check and fill.
+
+    def of(self, targets: Targets) -> Iterator[tuple[Source, Targets]]:
+        batch, size = [], 0
+        for index, (stored, tensor) in enumerate(targets, 1):
+            batch.append((stored, tensor))
+            size += stored.shape.numel()
+            if index == len(targets) or size > max(self._total // progress.STEPS, 1 << 24):
+                yield from by_source(batch).items()
+                self._done, batch, size = self._done + size, [], 0
+                self._advance(self._done / self._total)
 
 
-def _spellings(saved: dict[str, Any], module: nn.Module) -> Iterator[dict[str, Any]]:
-    """`saved` under the names that the model might have for its keys."""
-    bare = {name: saved[key] for key, name in canonical(saved).items()}
-    yield bare
-    # Hugging Face, with or without a head.
-    if prefix := getattr(module, "base_model_prefix", None):
-        for old, new in _OLD_NORM_NAMES.items():
-            bare = {name.replace(old, new): item for name, item in bare.items()}
-        yield bare
-        yield {f"{prefix}.{name}": item for name, item in bare.items()}
-        start = f"{prefix}."
-        yield {
-            name.removeprefix(start): item for name, item in bare.items() if name.startswith(start)
-        }
-
-
-def _is_harmless(key: str, module: nn.Module) -> bool:
-    """Hugging Face checkpoints hold buffers that their models no longer save."""
-    if not hasattr(module, "base_model_prefix"):
-        return False
-    if any(re.search(p, key) for p in _compat.keys_to_ignore_on_load(module)):
-        return True
-    owner, _, name = key.rpartition(".")
-    try:
-        return name not in _compat.own_parameters(module.get_submodule(owner))
-    except AttributeError:
-        return False
-
-
-def _has_any_form(name: str) -> bool:
-    return name.endswith("_extra_state") or quantized.is_settings_key(name)
-
-
-def _some(keys: list[str]) -> str:
-    more = f" and {len(keys) - 3} more" if len(keys) > 3 else ""
-    return ", ".join(f"'{key}'" for key in keys[:3]) + more
-
-
-def _identity(value: Any) -> Any:
-    """Equal for tied entries."""
-    if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
-        return object()
-    return _compat.view_id(inner([value])[0])
-
-
-def _find_model(tree: dict[Any, Any], module: nn.Module, keys: Iterable[str]) -> dict[str, Any]:
-    wanted = set(canonical(keys).values())
-    options = [named for saved in _state_dicts(tree) for named in _spellings(saved, module)]
-    return max(options, key=lambda named: len(wanted & named.keys()), default={})
-
-
-def _as_stored(entries: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
-    """A quantized weight's inner tensors in place of it, unless it was saved as one tensor."""
-    flat: dict[str, Any] = {}
-    for name, bare in canonical(entries).items():
-        entry = {name: entries[name]}
-        flat |= entry if bare in saved else packed.flattened(entry)
-    return flat
-
-
-def _match(
-    saved: dict[str, Any], module: nn.Module, entries: dict[str, Any], path: Path
-) -> dict[str, Any]:
-    """What the checkpoint has for each entry of the model's state dict. Tied ones get it once."""
-    bare = canonical(entries)
-    wanted = set(bare.values())
-    identities = {name: _identity(value) for name, value in entries.items()}
-    first_names = {identities[name]: name for name in reversed(entries) if bare[name] in saved}
-    missing = [bare[name] for name in entries if identities[name] not in first_names]
-    if missing:
-        raise ValueError(f"{path} lacks {_some(missing)}. Build the model as it was saved")
-    extra = [k for k, item in saved.items() if k not in wanted and isinstance(item, Stored)]
-    if extra := [key for key in extra if not _is_harmless(key, module)]:
-        raise ValueError(
-            f"{path} has {_some(extra)}, and the model does not. Build it as it was saved"
-        )
-    for name, value in entries.items():
-        stored = saved.get(bare[name])
-        if not isinstance(value, torch.Tensor) or stored is None or _has_any_form(name):
-            continue
-        if value.is_meta:
-            raise ValueError(
-                f"'{bare[name]}' is on the meta device. Call shard(model, device=...) first"
-            )
-        if not isinstance(stored, Stored) or stored.shape != value.shape:
-            found = list(stored.shape) if isinstance(stored, Stored) else "no tensor"
-            raise ValueError(
-                f"'{bare[name]}' is {found} in {path} but {list(value.shape)} in the model. "
-                "Build the model as it was saved"
-            )
-    return {name: saved[bare[name]] for name in first_names.values()}
-
-
-def _read(targets: list[tuple[Stored, torch.Tensor]], ranks: Ranks) -> None:
+def _read(targets: Targets, ranks: Ranks, batches: _Batches) -> None:
     """Checks all that it can, then fills the sharded targets, and then the plain ones."""
     in_parts = [(stored, tensor) for stored, tensor in targets if holds_shards(tensor)]
     plain = [(stored, tensor) for stored, tensor in targets if not holds_shards(tensor)]
@@ -134,15 +54,16 @@ def _read(targets: list[tuple[Stored, torch.Tensor]], ranks: Ranks) -> None:
     if sharded:
         with ranks.together(_UNCHANGED):
             identity = " ".join(source.identity() for source in by_source(in_parts))
+            identity += " ".join(s.key for s, _ in in_parts if isinstance(s.key, str))
         wholes = lambda: (read_whole(stored) for stored, _ in in_parts)
         check_same_values(sharded, identity, wholes, ranks.first_text)
     try:
         with loading(sharded) as changed:
             with ranks.together(""):
-                for source, pairs in by_source(targets).items():
+                for source, pairs in batches.of(targets):
                     source.check(pairs)
             with ranks.together(""):
-                for source, pairs in by_source(in_parts).items():
+                for source, pairs in batches.of(in_parts):
                     source.fill(pairs)
     except (OSError, ValueError, RuntimeError) as error:
         if names := [_native.name_of(t) for t, flag in zip(sharded, changed) if flag]:
@@ -154,41 +75,116 @@ def _read(targets: list[tuple[Stored, torch.Tensor]], ranks: Ranks) -> None:
             error.args = (f"{error} {outcome}",)
         raise
     with ranks.together("The sharded tensors are loaded, and the others only in part."):
-        for source, pairs in by_source(plain).items():
+        for source, pairs in batches.of(plain):
             source.fill(pairs)
 
 
-@torch.no_grad()
-def load(path: str, module: nn.Module, optimizer: torch.optim.Optimizer | None) -> None:
-    location = Path(path).expanduser()
-    ranks = Ranks(module, "lazyshard.load", whole_job=False)
-    with ranks.together(_UNCHANGED):
-        tree = sources.open_tree(location)
-        entries = module.state_dict()
-        saved = _find_model(tree, module, entries | packed.flattened(entries))
-        flat = _as_stored(entries, saved)
-        saved = _match(saved, module, flat, location)
-        optimizer_load = None if optimizer is None else OptimizerLoad(tree, module, optimizer)
+def _open_with_extra(
+    path: Path, ranks: Ranks, has_optimizer: bool, names: list[str]
+) -> tuple[dict[Any, Any], set[KeyPath]]:
+    def is_wanted(key: KeyPath) -> bool:
+        if key[0] == "extra":
+            return key[1] in names
+        return key[0] in ("model", "random") or (key[0] == "optimizer" and has_optimizer)
 
-    targets: list[tuple[Stored, torch.Tensor]] = []
+    if (path / VERSION_FILE).exists() and (path / ".metadata").exists():
+        return DcpFolder(path).own_tree(ranks, is_wanted)
+    if not path.exists():
+        raise FileNotFoundError(f"{path} does not exist")
+    raise ValueError(f"{path} holds no checkpoint from lazyshard.save, so load it without `extra`")
+
+
+def _extra_load(
+    saved: dict[str, Any], extra: MutableMapping[str, Any], name: str, owners: Owners, path: Path
+) -> Load:
+    value, kind = extra[name], saved["kind"]
+    if kind == "value" and not isinstance(value, nn.Module):
+        return extras.ValueLoad(saved, extra, name)
+    if kind == "model" and isinstance(value, nn.Module):
+        return ModelLoad(saved, value, path / f"extra.{name}")
+    if kind == "optimizer" and extras.is_optimizer(value):
+        return OptimizerLoad(saved, owners, value)
+    raise ValueError(
+        f"'{name}' is a {type(value).__name__} in `extra`, but {path} has it as "
+        f"{'an' if kind == 'optimizer' else 'a'} {kind}. Pass what was saved"
+    )
+
+
+def _find_all(
+    path: Path,
+    ranks: Ranks,
+    module: nn.Module,
+    optimizer: torch.optim.Optimizer | None,
+    extra: MutableMapping[str, Any] | None,
+) -> tuple[list[Load], list[str]]:
+    """Also names what cannot be restored at this world size."""
+    if extra is None:
+        tree, differing = sources.open_tree(path), set[KeyPath]()
+    else:
+        tree, differing = _open_with_extra(path, ranks, optimizer is not None, list(extra))
+    saved_extra, random = (
+        ({}, None) if extra is None else (tree.pop("extra", {}), tree.pop("random", None))
+    )
+    owners = owners_of(module, extras.models_in(extra or {}))
+    loads: list[Load] = [ModelLoad(tree, module, path)]
+    if optimizer is not None:
+        loads.append(OptimizerLoad(tree, owners, optimizer))
+    left = []
+    for name in sorted(extra or ()):
+        assert extra is not None
+        if name not in saved_extra:
+            raise ValueError(f"{path} has no '{name}' in its `extra`. Leave that name out")
+        if ("extra", name, "value") in differing:
+            left.append(f"'{name}'")
+        else:
+            loads.append(_extra_load(saved_extra[name], extra, name, owners, path))
+    if ("random", "value") in differing:
+        left.append("the random state")
+    elif random is not None:
+        loads.append(extras.ValueLoad(random, {"": extras.RandomState()}, ""))
+    return loads, left
+
+
+@torch.no_grad()
+def load(
+    path: str,
+    module: nn.Module,
+    optimizer: torch.optim.Optimizer | None,
+    extra: MutableMapping[str, Any] | None,
+) -> None:
+    background.wait()
+    location = Path(path).expanduser()
+    models = [module, *extras.models_in(extra or {}).values()]
+    parameters: list[torch.Tensor] = [p for model in models for p in model.parameters()]
+    ranks = Ranks(parameters, "lazyshard.load", whole_job=extra is not None)
+    with ranks.together(_UNCHANGED):
+        if not (
+            ranks.is_first or location.exists()
+        ):  # The first rank's own error would come first.
+            raise FileNotFoundError(
+                f"{location} does not exist there, though the first rank has its checkpoint. The "
+                "ranks do not share a file system, or were given different paths"
+            )
+        loads, left = _find_all(location, ranks, module, optimizer, extra)
+    if not ranks.are_alike(str(extra if extra is None else sorted(extra))):
+        raise ValueError(f"lazyshard: pass the same names in `extra` on every rank. {_UNCHANGED}")
+
+    targets: Targets = []
 
     def add(stored: Stored, tensor: torch.Tensor) -> torch.Tensor:
         targets.append((stored, tensor))
         return tensor
 
-    with scope_over(list(module.parameters())):
-        for name in [name for name in flat if name in saved]:
-            value = flat[name]
-            in_place = isinstance(value, torch.Tensor) and not _has_any_form(name)
-            if in_place and (has_boxes(value) or not holds_shards(value)):
-                add(saved[name], value)
-            else:
-                entries[name] = allocate_whole(saved[name], add)
-        state = optimizer_load.allocate(add) if optimizer_load else {}
-        _read(targets, ranks)
+    with scope_over(parameters), progress.showing(f"loading {path}", ranks.is_first) as advance:
+        for part in loads:
+            part.allocate(add)
+        _read(targets, ranks, _Batches(targets, advance))
         with ranks.together("The weights are loaded, but perhaps not the other state."):
-            quantized.load_scales(module, entries)
-            with quantized.scales_on_weights(module):
-                module.load_state_dict(entries)  # For its hooks and extra state.
-            if optimizer is not None:
-                optimizer.load_state_dict(state)
+            for part in loads:
+                part.finish()
+    if left:
+        warnings.warn(
+            f"lazyshard: {path} was saved at another world size, and its ranks differed in "
+            f"{', '.join(left)}. Each rank keeps what it had of those.",
+            stacklevel=4,
+        )

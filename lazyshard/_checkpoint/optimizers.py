@@ -19,26 +19,34 @@ from lazyshard._module import quantized
 _NOT_SETTINGS = {"params", "param_names"}
 
 
-def _names_of(module: nn.Module, optimizer: torch.optim.Optimizer) -> list[list[str]]:
+Owners = dict[str, nn.Module]  # By the prefix of their parameters' names.
+
+
+def owners_of(module: nn.Module, others: dict[str, nn.Module]) -> Owners:
+    return {"": module} | {f"extra.{name}.": other for name, other in others.items()}
+
+
+def _names_of(owners: Owners, optimizer: torch.optim.Optimizer) -> list[list[str]]:
     """Every name of each of the optimizer's parameters, in its order. Tied ones have several."""
-    parameters = dict(module.named_parameters(remove_duplicate=False))
     aliases: dict[int, list[str]] = {}
-    keys = canonical([*parameters, *module.state_dict()])
-    for name, parameter in parameters.items():
-        aliases.setdefault(id(parameter), []).append(keys[name])
+    for prefix, module in owners.items():
+        parameters = dict(module.named_parameters(remove_duplicate=False))
+        keys = canonical([*parameters, *module.state_dict()])
+        for name, parameter in parameters.items():
+            aliases.setdefault(id(parameter), []).append(prefix + keys[name])
     for index, group in enumerate(optimizer.param_groups):
         for parameter in group["params"]:
             if id(parameter) not in aliases:
                 raise ValueError(
                     f"group {index} of the optimizer has a parameter of shape "
                     f"{list(parameter.shape)} that is not in the model. Pass a module that "
-                    "holds them all"
+                    "holds them all, or the other modules in `extra`"
                 )
     return [aliases[id(p)] for p in parameters_of(optimizer)]
 
 
-def state_by_name(module: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-    names = [aliases[0] for aliases in _names_of(module, optimizer)]
+def state_by_name(owners: Owners, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    names = [aliases[0] for aliases in _names_of(owners, optimizer)]
     numbered = map_tree(optimizer.state_dict(), torch.Tensor, packed.described)
     return {
         "state": {names[k] if isinstance(k, int) else k: v for k, v in numbered["state"].items()},
@@ -63,7 +71,7 @@ class OptimizerLoad:
     def __init__(
         self,
         tree: dict[Any, Any],
-        module: nn.Module,
+        owners: Owners,
         optimizer: torch.optim.Optimizer,
     ) -> None:
         found = list(_candidates(tree))
@@ -74,9 +82,9 @@ class OptimizerLoad:
             )
         self._optimizer = optimizer
         self._parameters = parameters_of(optimizer)
-        self._names = _names_of(module, optimizer)
+        self._names = _names_of(owners, optimizer)
         saved_groups = found[0]["param_groups"]
-        place_of = self._places(saved_groups, module)
+        place_of = self._places(saved_groups)
         self._groups = self._match_groups(saved_groups, place_of)
         # DCP turns the numbers of a stock state dict into strings.
         known = place_of | {str(key): place for key, place in place_of.items()}
@@ -85,7 +93,7 @@ class OptimizerLoad:
             for node in entries.values() if isinstance(entries, dict) else ():
                 packed.class_of(node)
 
-    def _places(self, saved_groups: list[dict[str, Any]], module: nn.Module) -> dict[Any, int]:
+    def _places(self, saved_groups: list[dict[str, Any]]) -> dict[Any, int]:
         """Each saved parameter's place in this optimizer: by name, or else by position."""
         keys = [key for group in saved_groups for key in group.get("params") or ()]
         if not all(isinstance(key, str) for key in keys):
@@ -152,8 +160,8 @@ class OptimizerLoad:
             return packed.restored(node, beside)
         return allocate_whole(node, add)
 
-    def allocate(self, add: Add) -> dict[str, Any]:
-        """Inside a collective scope. The state dict, with tensors that `add` will have filled."""
+    def allocate(self, add: Add) -> None:
+        """Inside a collective scope."""
 
         def entry(place: Any, name: str, node: Any) -> Any:
             if not isinstance(place, int):
@@ -167,4 +175,7 @@ class OptimizerLoad:
             for place, entries in self._state.items()
         }
         groups = [allocate_whole(group, add) for group in self._groups]
-        return {"state": state, "param_groups": groups}
+        self._loaded = {"state": state, "param_groups": groups}
+
+    def finish(self) -> None:
+        self._optimizer.load_state_dict(self._loaded)

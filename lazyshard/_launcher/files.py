@@ -1,4 +1,4 @@
-"""The launcher's changes to how checkpoints are written and read. The files are the usual ones."""
+"""The launcher's changes to how checkpoints are read."""
 
 import functools
 from typing import Any
@@ -6,37 +6,9 @@ from unittest import mock
 
 import torch
 
-from lazyshard import _compat, _native
+from lazyshard import _native
 from lazyshard._core.tensor import is_lazy, is_sharded
-from lazyshard._module import host_copies
 from lazyshard._patches.patch import Function
-
-
-def from_host(flatten: Function) -> Function:
-    return functools.wraps(flatten)(
-        lambda tensors, *args: flatten(host_copies.on_host(tensors), *args)
-    )
-
-
-def on_placeholders(find_ties: Function) -> Function:
-    """It goes by pointers, and never reads. Pages that nothing touches take no memory."""
-
-    @functools.wraps(find_ties)
-    def find(state_dict: Any, **kwargs: Any) -> Any:
-        blank = lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-        return find_ties(host_copies.replace_sharded(state_dict, blank), **kwargs)
-
-    return find
-
-
-def identifying(identify: Function) -> Function:
-    @functools.wraps(identify)
-    def identity(tensor: torch.Tensor) -> Any:
-        if is_sharded(tensor):
-            return tensor.device, _compat.storage_id(tensor), tensor.untyped_storage().nbytes()
-        return identify(tensor)
-
-    return identity
 
 
 def sharding_loaded_state(place: Function) -> Any:

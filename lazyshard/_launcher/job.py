@@ -58,20 +58,6 @@ class Job:
                 files.sharding_loaded_state,
                 ("param", "value"),
             ),
-            Patch("safetensors.torch", "_flatten_as_ptr", files.from_host, ("tensors",)),
-            Patch(
-                "safetensors.torch",
-                "_remove_duplicate_names",
-                files.on_placeholders,
-                ("state_dict",),
-            ),
-            Patch("accelerate.utils.other", "id_tensor_storage", files.identifying, ("tensor",)),
-            Patch(
-                "huggingface_hub.serialization._torch",
-                "get_torch_storage_id",
-                files.identifying,
-                ("tensor",),
-            ),
             Patch(_ACCELERATOR, "Accelerator.load_state", files.defaulting_to_host),
             Patch(
                 "transformers.trainer",

@@ -8,34 +8,46 @@ _WIDTH = 30
 
 
 class Progress:
-    """On a terminal its clock ticks, since one step can take a minute. A log gets a line a step."""
+    """On a terminal its clock ticks, since one step can take a minute. A log gets a line a step.
 
-    def __init__(self, title: str) -> None:
-        self._title, self._share = title, 0.0
+    Work that takes less than `delay` seconds shows nothing.
+    """
+
+    def __init__(self, title: str, delay: float = 0) -> None:
+        self._title, self._delay, self._share = title, delay, 0.0
         self._start = time.monotonic()
         self._on_terminal = sys.stderr.isatty()
+        self._is_shown = False
         self._ended = threading.Event()
         self._clock = threading.Thread(target=self._tick, daemon=True)
 
     def __enter__(self) -> "Progress":
-        sys.stderr.write(f"lazyshard: {self._title}\n")
-        self._draw()
+        if not self._delay:
+            self._show()
         self._clock.start()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._ended.set()
         self._clock.join()
-        if self._on_terminal:
+        if self._on_terminal and self._is_shown:
             sys.stderr.write("\n")
 
     def advance(self, share: float) -> None:
         """Says what share of the work is done."""
         if share > self._share:
             self._share = share
-            self._draw()
+            if self._is_shown:
+                self._draw()
+
+    def _show(self) -> None:
+        sys.stderr.write(f"lazyshard: {self._title}\n")
+        self._is_shown = True
+        self._draw()
 
     def _tick(self) -> None:
+        if self._delay and not self._ended.wait(self._delay):
+            self._show()
         while self._on_terminal and not self._ended.wait(1):
             self._draw()
 

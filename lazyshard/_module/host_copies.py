@@ -8,7 +8,7 @@ from torch import nn
 
 from lazyshard import _compat
 from lazyshard._core import nested, wrappers
-from lazyshard._core.tensor import is_sharded
+from lazyshard._core.tensor import full_tensor, is_sharded
 
 
 def replace_sharded(tree: Any, replace: nested.Convert) -> Any:
@@ -28,9 +28,27 @@ def replace_sharded(tree: Any, replace: nested.Convert) -> Any:
     return nested.map_tensors(tree, convert)
 
 
+def blank_like(tensor: torch.Tensor) -> torch.Tensor:
+    """It has an address and is laid out as `read(tensor)`. Untouched pages take no memory."""
+    with _compat.Unobserved():
+        form = torch.empty_strided(tensor.shape, tensor.stride(), device="meta")
+        storage = torch.UntypedStorage(tensor.numel() * tensor.element_size(), device="cpu")
+        blank = torch.empty(0, dtype=tensor.dtype, device="cpu")
+        return blank.set_(storage, 0, tensor.shape, torch.empty_like(form).stride())
+
+
+def read(tensor: torch.Tensor) -> torch.Tensor:
+    """A dense host copy, which leaves the gather cache alone."""
+    with _compat.Unobserved():
+        whole, blank = full_tensor(tensor), blank_like(tensor)
+        has_flags = whole.is_conj() or whole.is_neg() or whole.storage_offset()
+        is_alike = whole.is_cpu and whole.stride() == blank.stride() and not has_flags
+        return whole if is_alike else blank.copy_(whole)
+
+
 def on_host(tree: Any) -> Any:
     """With whole host copies for sharded tensors, gathered one by one."""
-    return replace_sharded(tree, lambda tensor: tensor.detach().to("cpu", copy=True))
+    return replace_sharded(tree, read)
 
 
 def _frozen_base(model: nn.Module) -> set[str]:

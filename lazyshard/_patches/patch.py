@@ -23,6 +23,7 @@ class Patch:
     target: str
     replace: Callable[[Any], Any]
     parameters: tuple[str, ...] = ()
+    is_of_old_releases: bool = False  # Its library's current one has no such target.
 
     def find(self, module: ModuleType) -> tuple[Any, str]:
         """What has the target, and under which name."""

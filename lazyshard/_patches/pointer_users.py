@@ -9,9 +9,10 @@ from torch import nn
 
 from lazyshard import _compat
 from lazyshard._core.tensor import is_lazy
-from lazyshard._core.wrappers import holds_shards
+from lazyshard._core.wrappers import holds_shards, is_wrapper
 from lazyshard._module.host_copies import on_host, weights_to_save
 from lazyshard._module.summon import summon_full_params
+from lazyshard._patches import exports
 from lazyshard._patches.patch import Function
 
 _wrappers: set[Function] = set()
@@ -33,6 +34,9 @@ def with_weights_on_host(method: Function) -> Function:
         if not any(map(holds_shards, self.parameters())):
             return method(self, *args, **kwargs)
         bound = signature.bind(self, *args, **kwargs)
+        if exports.can_stream(method) and not any(map(is_wrapper, self.parameters())):
+            with exports.while_streaming():
+                return method(self, *args, **kwargs)
         if "state_dict" in signature.parameters:
             bound.arguments["state_dict"] = weights_to_save(self, bound.arguments.get("state_dict"))
             return method(*bound.args, **bound.kwargs)
@@ -46,7 +50,12 @@ def with_weights_on_host(method: Function) -> Function:
 
 
 def _with_result_on_host(method: Function) -> Function:
-    return _adapter_of(method)(lambda *args, **kwargs: on_host(method(*args, **kwargs)))
+    @_adapter_of(method)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        result = method(*args, **kwargs)
+        return result if exports.is_streaming() else on_host(result)
+
+    return wrapper
 
 
 def _skipped_if_lazy(method: Function) -> Function:

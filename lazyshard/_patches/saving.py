@@ -1,47 +1,89 @@
-"""Lets `torch.save` take sharded tensors by way of the host. It holds them all until the end.
+"""Lets `torch.save` read sharded tensors one at a time, as it comes to write each.
 
 The file is the usual one: each storage is tagged with its tensor's device.
 """
 
 import functools
 import threading
+import types
 from typing import Any
 
 import torch
 
 from lazyshard import _compat
+from lazyshard._core.tensor import is_lazy
+from lazyshard._module import host_copies
 from lazyshard._patches.patch import Function
+from lazyshard._patches.tensor_methods import stand_in
+
+
+class _Save:
+    """The pickle gets a blank for each sharded tensor, and the archive gets the values."""
+
+    def __init__(self, archive: Any) -> None:
+        self._archive = archive
+        self._blanks: dict[Any, torch.Tensor] = {}  # By view, so that tied tensors stay tied.
+        self.sources: dict[int, torch.Tensor] = {}  # By the blank's storage.
+
+    def blank_for(self, tensor: torch.Tensor) -> torch.Tensor:
+        if (
+            key := (_compat.view_id(tensor), tensor.is_conj(), tensor.is_neg())
+        ) not in self._blanks:
+            self._blanks[key] = blank = host_copies.blank_like(tensor)
+            self.sources[_compat.storage_id(blank)] = tensor
+        return self._blanks[key].detach()
+
+    def write_record(self, name: str, data: Any, size: int) -> None:
+        if (source := self.sources.get(getattr(data, "_cdata", 0))) is not None:
+            data = host_copies.read(source).untyped_storage()
+            assert data.nbytes() >= size
+        self._archive.write_record(name, data, size)
+
+    def clear(self) -> None:
+        self._archive, self._blanks, self.sources = None, {}, {}
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._archive, name)
 
 
 class _Thread(threading.local):
-    copies: dict[int, tuple[str, torch.Tensor]] | None = None  # By storage, while a save runs.
+    save: _Save | None = None
 
 
 _thread = _Thread()
 
 
-def staged(whole: torch.Tensor) -> torch.Tensor:
-    """What to pickle for a whole copy of a sharded tensor."""
-    if _thread.copies is None or whole.is_cpu:
-        return whole
-    host = whole.cpu()
-    _thread.copies[_compat.storage_id(host)] = str(whole.device), host
-    return host
-
-
 def _tag_of(storage: Any) -> str | None:
-    return (_thread.copies or {}).get(storage._cdata, (None,))[0]
+    source = _thread.save.sources.get(storage._cdata) if _thread.save else None
+    return None if source is None else str(source.device)
 
 
-def staging_on_host(save: Function) -> Function:
+def _with_blanks(pickler: Any, save: _Save, protocol: int) -> type:
+    """Only this pickler sees blanks. Anything else that reduces a tensor meanwhile gets values."""
+
+    class Pickler(pickler):  # type: ignore[misc]
+        def reducer_override(self, value: Any) -> Any:
+            if isinstance(value, torch.Tensor) and is_lazy(value):
+                return stand_in(value, save.blank_for).__reduce_ex__(protocol)
+            return getattr(super(), "reducer_override", lambda _: NotImplemented)(value)
+
+    return Pickler
+
+
+def streaming(write: Function) -> Function:
     torch.serialization.register_package(-7, _tag_of, lambda storage, location: None)
 
-    @functools.wraps(save)
-    def save_from_host(*args: Any, **kwargs: Any) -> Any:
-        outer, _thread.copies = _thread.copies, {}
+    @functools.wraps(write)
+    def write_one_by_one(
+        obj: Any, zip_file: Any, pickle_module: Any, pickle_protocol: int, *args: Any, **kwargs: Any
+    ) -> Any:
+        outer, _thread.save = _thread.save, (save := _Save(zip_file))
         try:
-            return save(*args, **kwargs)
+            pickler = _with_blanks(pickle_module.Pickler, save, pickle_protocol)
+            module = types.SimpleNamespace(Pickler=pickler)
+            return write(obj, save, module, pickle_protocol, *args, **kwargs)
         finally:
-            _thread.copies = outer
+            _thread.save = outer
+            save.clear()  # The class above lasts until a collection.
 
-    return save_from_host
+    return write_one_by_one

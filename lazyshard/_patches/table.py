@@ -10,6 +10,7 @@ from lazyshard._patches import (
     compiled_graphs,
     data_ptr,
     dcp,
+    exports,
     graph_cuts,
     low_bit,
     muon,
@@ -28,6 +29,7 @@ from lazyshard._patches.patch import Patch
 _CLIP = "torch.nn.utils.clip_grad"
 _DCP = "torch.distributed.checkpoint"
 _FSDP = "torch.distributed.fsdp"
+_SAFETENSORS = "safetensors.torch"
 _SCHEDULES = "torch.distributed.pipelining.schedules"
 
 PATCHES = [
@@ -68,9 +70,34 @@ PATCHES = [
         ),
         ("self", "model_", "inputs_"),
     ),
-    Patch("torch.serialization", "_save", saving.staging_on_host),
     Patch("peft.peft_model", "PeftModel.save_pretrained", pointer_users.with_weights_on_host),
     Patch("peft.tuners.tuners_utils", "BaseTuner._unload_and_optionally_merge", data_ptr.comparing),
+    # Files of whole tensors.
+    Patch(
+        "torch.serialization",
+        "_save",
+        saving.streaming,
+        ("obj", "zip_file", "pickle_module", "pickle_protocol"),
+    ),
+    Patch(_SAFETENSORS, "_flatten_as_ptr", exports.leaving_unread, ("tensors",)),
+    Patch(_SAFETENSORS, "_flatten", exports.leaving_unread, is_of_old_releases=True),
+    Patch(_SAFETENSORS, "serialize", exports.reading_all),
+    Patch(_SAFETENSORS, "serialize_file", exports.streaming),
+    Patch(_SAFETENSORS, "_remove_duplicate_names", exports.on_blanks, ("state_dict",)),
+    Patch("accelerate.utils.other", "id_tensor_storage", exports.identifying, ("tensor",)),
+    Patch(
+        "huggingface_hub.serialization._torch",
+        "get_torch_storage_id",
+        exports.identifying,
+        ("tensor",),
+    ),
+    Patch(
+        "transformers.modeling_utils",
+        "remove_tied_weights_from_state_dict",
+        exports.untying_blanks,
+        ("state_dict", "model"),
+    ),
+    Patch("transformers.core_model_loading", "WeightConverter.convert", exports.converting_later),
     # What goes by a tensor's exact type.
     *plain_types.patches_for(tensor.ShardedTensor),
     Patch(

@@ -11,16 +11,16 @@ import torch
 from torch import nn
 
 from lazyshard import _compat, _native
+from lazyshard._core.nested import Convert
 from lazyshard._core.tensor import ShardedTensor, full_tensor, is_lazy, is_sharded
-from lazyshard._patches import saving
 from lazyshard._patches.method_patch import standing_for
 from lazyshard._patches.patch import Function
 
 
-def _stand_in(tensor: torch.Tensor, is_saved: bool = False) -> torch.Tensor:
+def stand_in(tensor: torch.Tensor, copy_of: Convert = full_tensor) -> torch.Tensor:
     """What `tensor` would be if it were not sharded: its type, flags and attributes."""
     with _compat.Unobserved():
-        plain = saving.staged(full_tensor(tensor)) if is_saved else full_tensor(tensor)
+        plain = copy_of(tensor)
         if isinstance(tensor, nn.Parameter):
             kind = getattr(tensor, "_plain_parameter_type", type(tensor))
             plain = nn.Parameter(plain, requires_grad=False)
@@ -33,7 +33,7 @@ def _stand_in(tensor: torch.Tensor, is_saved: bool = False) -> torch.Tensor:
 
 def _on_stand_in(name: str) -> Function:
     def method(self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        return getattr(_stand_in(self), name)(*args, **kwargs)
+        return getattr(stand_in(self), name)(*args, **kwargs)
 
     return method
 
@@ -48,14 +48,14 @@ def _on_empty(name: str) -> Function:
 
 
 def _numpy(self: torch.Tensor, **kwargs: Any) -> Any:
-    array = _stand_in(self).numpy(**kwargs)
+    array = stand_in(self).numpy(**kwargs)
     array.flags.writeable = False  # It is a copy: a write would be lost without a word.
     return array
 
 
 def _repr(self: torch.Tensor, *, tensor_contents: str | None = None) -> str:
     if self.grad_fn is None:
-        return repr(_stand_in(self))
+        return repr(stand_in(self))
     contents = tensor_contents or _compat.format_elements(full_tensor(self))
     return str(_originals["__repr__"](self, tensor_contents=contents))
 
@@ -63,7 +63,7 @@ def _repr(self: torch.Tensor, *, tensor_contents: str | None = None) -> str:
 def _deepcopy(self: torch.Tensor, memo: dict[int, Any]) -> Any:
     if not self.is_leaf:
         return _originals["__deepcopy__"](self, memo)  # torch's own error.
-    plain = _stand_in(self)
+    plain = stand_in(self)
     if (
         isinstance(plain, nn.Parameter)
         and type(plain).__deepcopy__ is not nn.Parameter.__deepcopy__
@@ -81,7 +81,7 @@ def _deepcopy(self: torch.Tensor, memo: dict[int, Any]) -> Any:
 
 REPLACEMENTS: dict[str, Function] = {
     "__deepcopy__": _deepcopy,
-    "__reduce_ex__": lambda self, protocol: _stand_in(self, is_saved=True).__reduce_ex__(protocol),
+    "__reduce_ex__": lambda self, protocol: stand_in(self).__reduce_ex__(protocol),
     "__repr__": _repr,
     "new": _on_empty("new"),
     "new_tensor": _on_empty("new_tensor"),

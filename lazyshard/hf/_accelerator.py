@@ -84,7 +84,7 @@ class Accelerator(accelerate.Accelerator):
             is. The other arguments are those of the stock class.
     """
 
-    _is_in_state_io = False
+    _is_saving = False
 
     def __init__(
         self, *args: Any, shard_options: Mapping[str, Any] | None = None, **kwargs: Any
@@ -120,27 +120,28 @@ class Accelerator(accelerate.Accelerator):
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:
         """The state dict, with whole host copies of what is sharded. Any rank may call it alone."""
-        state = super().get_state_dict(model, unwrap)
-        if self._is_in_state_io and not self._writes_files:
-            return dict(state)  # accelerate reads the pointers of an OrderedDict on every rank.
+        state: dict[str, Any] = super().get_state_dict(model, unwrap)
+        if self._is_saving:  # Its writers read each tensor as they come to it.
+            return state
         whole: dict[str, Any] = host_copies.on_host(state)
         return whole
 
     def save_model(self, *args: Any, **kwargs: Any) -> None:
         """As the stock method. Only the rank that writes the files reads the weights."""
         if self._writes_files:
-            super().save_model(*args, **kwargs)
+            with self._state_io():
+                super().save_model(*args, **kwargs)
 
     @contextlib.contextmanager
     def _state_io(self) -> Iterator[None]:
         """Hides the optimizers from the stock methods, which would hold their state whole."""
         optimizers: list[torch.optim.Optimizer] = self._optimizers
         self._optimizers: list[torch.optim.Optimizer] = []
-        self._is_in_state_io = True
+        self._is_saving = True
         try:
             yield
         finally:
-            self._optimizers, self._is_in_state_io = optimizers, False
+            self._optimizers, self._is_saving = optimizers, False
 
     def save_state(self, *args: Any, **kwargs: Any) -> Path:
         """As the stock method, but each rank writes its own shards of the optimizers' state."""

@@ -9,7 +9,6 @@ import transformers
 from torch import nn
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
-from lazyshard._module import host_copies
 from lazyshard._trainers import sharding, state
 from lazyshard.hf._accelerator import (
     OPTIMIZER_SHARDS,
@@ -50,12 +49,6 @@ class Trainer(transformers.Trainer):
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
         sharding.ensure_sharded(model, device, self._shard_options)
-
-    def _save(self, output_dir: str | None = None, state_dict: dict | None = None) -> None:
-        if self.args.should_save and state_dict is None:
-            assert self.model is not None
-            state_dict = host_copies.weights_to_save(self.model)
-        super()._save(output_dir, state_dict)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         assert self.optimizer is not None and self.lr_scheduler is not None

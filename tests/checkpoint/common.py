@@ -41,3 +41,9 @@ def from_meta(build, **options):
     with torch.device("meta"):
         model = build()
     return lazyshard.shard(model, device=rank_device(), **options)
+
+
+def state_of(model, optimizer):
+    whole = lambda state: {key: lazyshard.full_tensor(t).cpu() for key, t in state.items()}
+    moments = [whole(optimizer.state.get(p, {})) for p in optimizer.param_groups[0]["params"]]
+    return values(model), moments, float(optimizer.param_groups[0]["lr"])

@@ -14,7 +14,11 @@ from lazyshard._patches.table import PATCHES
 pytestmark = pytest.mark.core
 
 
-@pytest.mark.parametrize("patch", PATCHES, ids=lambda patch: f"{patch.module}.{patch.target}")
+@pytest.mark.parametrize(
+    "patch",
+    [p for p in PATCHES if not p.is_of_old_releases],
+    ids=lambda patch: f"{patch.module}.{patch.target}",
+)
 def test_its_target_is_there_and_takes_what_the_patch_passes(patch):
     if patch.module.startswith("torchao"):
         pytest.importorskip("torchao")

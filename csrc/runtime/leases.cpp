@@ -1,0 +1,67 @@
+#include "csrc/runtime/leases.h"
+
+#include <unordered_map>
+
+#include "csrc/runtime/registry.h"
+#include "csrc/runtime/runtime.h"
+#include "csrc/runtime/tensors.h"
+
+namespace lazyshard {
+namespace {
+
+struct OpenLeases {
+  std::mutex mutex;
+  std::unordered_map<int64_t, std::shared_ptr<Lease>> by_number;
+  int64_t count = 0;
+};
+
+OpenLeases& open_leases() {
+  static auto* open = new OpenLeases();  // Never destroyed: a save may outlast the statics.
+  return *open;
+}
+
+std::shared_ptr<Lease> close_lease(int64_t number) {
+  OpenLeases& open = open_leases();
+  const std::lock_guard lock(open.mutex);
+  const auto node = open.by_number.extract(number);
+  return node ? node.mapped() : nullptr;
+}
+
+}  // namespace
+
+int64_t open_lease(const at::Tensor& sharded) {
+  const ShardedStorage& storage = sharded_storage(sharded, "a save");
+  Runtime& runtime = Runtime::of(storage);
+  const auto held = runtime.lock_to_write();
+  Shard& shard = storage.shard();
+  std::shared_ptr<Lease> lease = ShardStore::lease(shard);
+  if (shard.is_being_written() || runtime.edits.has_alias(shard)) {  // No write would announce it.
+    lease->copy_out();
+  }
+  OpenLeases& open = open_leases();
+  const std::lock_guard lock(open.mutex);
+  open.by_number.emplace(++open.count, std::move(lease));
+  return open.count;
+}
+
+at::Tensor take_lease(int64_t number) {
+  const std::shared_ptr<Lease> lease = close_lease(number);
+  TORCH_INTERNAL_ASSERT(lease != nullptr, "a lease was taken twice");
+  return lease->take();
+}
+
+void end_lease(int64_t number) { close_lease(number); }
+
+int64_t identify_ranks(const at::Tensor& sharded) {
+  return reinterpret_cast<intptr_t>(&sharded_storage(sharded, "a save").context());
+}
+
+void check_for_losses(int64_t number) {
+  for (const auto& context : working_contexts(Fault::kLoss)) {
+    if (reinterpret_cast<intptr_t>(context.get()) == number) {
+      context->runtime().watchdog.check(Fault::kDeadlock);
+    }
+  }
+}
+
+}  // namespace lazyshard

@@ -1,0 +1,25 @@
+#include "csrc/store/lease.h"
+
+#include "csrc/device/memory.h"
+#include "csrc/device/no_dispatch_guard.h"
+
+namespace lazyshard {
+
+void Lease::copy_out() {
+  const std::lock_guard lock(mutex_);
+  if (!is_copy_) {
+    const NoDispatchGuard hidden;
+    const OnSideStream on_side(Side::kSave, data_.device(), written_);
+    data_ = allocate_elements(data_.numel(), data_.scalar_type(), at::kCPU, /*offloaded=*/false)
+                .copy_(data_);
+    is_copy_ = true;
+  }
+}
+
+at::Tensor Lease::take() {
+  copy_out();
+  const std::lock_guard lock(mutex_);
+  return std::exchange(data_, {});
+}
+
+}  // namespace lazyshard
