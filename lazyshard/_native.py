@@ -120,6 +120,7 @@ open_lease: Callable[[Tensor], int] = _op("_open_lease")
 take_lease: Callable[[int], Tensor] = _op("_take_lease")
 end_lease: Callable[[int], None] = _op("_end_lease")
 identify_ranks: Callable[[Tensor], int] = _op("_identify_ranks")
+first_text_aside: Callable[[int, int, str], str] = _op("_first_text_aside")
 check_for_losses: Callable[[int], None] = _op("_check_for_losses")
 
 # Work that one rank does for all: csrc/runtime/workers.h.

@@ -190,6 +190,7 @@ TORCH_LIBRARY_FRAGMENT(lazyshard, m) {
   m.def("_take_lease", &take_lease);
   m.def("_end_lease", &end_lease);
   m.def("_identify_ranks", &identify_ranks);
+  m.def("_first_text_aside", &first_text_aside_among);
   m.def("_check_for_losses", &check_for_losses);
 
   m.def(

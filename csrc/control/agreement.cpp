@@ -1,5 +1,7 @@
 #include "csrc/control/agreement.h"
 
+#include <cstring>
+
 #include "csrc/control/exchange.h"
 
 namespace lazyshard {
@@ -106,6 +108,42 @@ std::string first_text(Channel& channel, const std::string& text) {
   std::string result = rank == channel.rank() ? text : std::string(length, '\0');
   all_reduce<char>(channel, result, std::bit_or<char>(), kDoing);
   return result;
+}
+
+std::string first_text_aside(Channel& channel, int64_t series, std::string text) {
+  const int tag = tags::kFirstAside + static_cast<int>(series % tags::kAsides);
+  constexpr int64_t kLongest = 4096;
+  TORCH_INTERNAL_ASSERT(std::ssize(text) < kLongest);
+  text.resize(kLongest);
+  const auto deadline = std::chrono::steady_clock::now() + channel.timeout();
+  const auto pass = [&](int peer, bool sends) {
+    const at::Tensor buffer = allocate_bytes(kLongest, at::kCPU);
+    std::memcpy(span_of(buffer).data, text.data(), kLongest);
+    Exchange exchange(channel);
+    exchange.keep(buffer);
+    sends ? exchange.send(peer, tag, span_of(buffer))
+          : exchange.receive(peer, tag, span_of(buffer));
+    while (!exchange.poll()) {
+      channel.watchdog().check(Fault::kDeadlock);
+      TORCH_CHECK_WITH(DistError, std::chrono::steady_clock::now() < deadline, "lazyshard: rank ",
+                       channel.global_rank(), " has waited too long for rank ",
+                       channel.global_rank(peer),
+                       "'s part of a background save. Check its disk, or pass a longer timeout to "
+                       "shard().");
+    }
+    return std::string(reinterpret_cast<const char*>(span_of(buffer).data), kLongest);
+  };
+  if (channel.rank() > 0) {
+    pass(0, /*sends=*/true);
+    text = pass(0, /*sends=*/false);
+  }
+  for (const bool sends : {false, true}) {
+    for (int peer = 1; channel.rank() == 0 && peer < channel.size(); ++peer) {
+      const std::string theirs = pass(peer, sends);
+      text = text[0] == '\0' ? theirs : text;
+    }
+  }
+  return text.substr(0, text.find('\0'));
 }
 
 std::string first_error(Channel& channel, std::string_view what, c10::function_ref<void()> step) {

@@ -34,6 +34,10 @@ void broadcast(Channel& channel, Span bytes, std::string_view doing);
 
 // The text of the lowest rank that has one; empty if none has.
 std::string first_text(Channel& channel, const std::string& text);
+// The same for one thread of each rank that keeps no order with the others, and for short texts.
+// Its wait is no sign of a deadlock, and its timeout does not fail the job. So each series of calls
+// has a new `series`, and does not meet what an earlier one has left behind.
+std::string first_text_aside(Channel& channel, int64_t series, std::string text);
 // Runs `step`, and says which rank could not do `what`, and why. Empty if all could.
 std::string first_error(Channel& channel, std::string_view what, c10::function_ref<void()> step);
 

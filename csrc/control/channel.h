@@ -14,6 +14,8 @@ constexpr int kReduce = 3;
 constexpr int kReceipt = 4;
 constexpr int kGather = 5;
 constexpr int kWork = 6;
+constexpr int kFirstAside = 1 << 23;
+constexpr int kAsides = 1 << 23;
 constexpr int kFirstReply = 1 << 24;
 constexpr int kReplies = 1 << 24;
 }  // namespace tags

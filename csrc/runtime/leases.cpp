@@ -2,6 +2,7 @@
 
 #include <unordered_map>
 
+#include "csrc/control/agreement.h"
 #include "csrc/runtime/registry.h"
 #include "csrc/runtime/runtime.h"
 #include "csrc/runtime/tensors.h"
@@ -27,6 +28,15 @@ std::shared_ptr<Lease> close_lease(int64_t number) {
   return node ? node.mapped() : nullptr;
 }
 
+std::shared_ptr<ShardingContext> context_numbered(int64_t number) {
+  for (const auto& context : working_contexts(Fault::kLoss)) {
+    if (reinterpret_cast<intptr_t>(context.get()) == number) {
+      return context;
+    }
+  }
+  TORCH_CHECK_WITH(DistError, false, "lazyshard: the ranks of a background save have parted.");
+}
+
 }  // namespace
 
 int64_t open_lease(const at::Tensor& sharded) {
@@ -35,8 +45,9 @@ int64_t open_lease(const at::Tensor& sharded) {
   const auto held = runtime.lock_to_write();
   Shard& shard = storage.shard();
   std::shared_ptr<Lease> lease = ShardStore::lease(shard);
-  if (shard.is_being_written() || runtime.edits.has_alias(shard)) {  // No write would announce it.
-    lease->copy_out();
+  if (shard.is_being_written() || runtime.edits.has_alias(shard) ||
+      shard.average.sum != AverageState::Sum::kNone) {
+    lease->copy_out();  // No write would announce the next change.
   }
   OpenLeases& open = open_leases();
   const std::lock_guard lock(open.mutex);
@@ -57,11 +68,14 @@ int64_t identify_ranks(const at::Tensor& sharded) {
 }
 
 void check_for_losses(int64_t number) {
-  for (const auto& context : working_contexts(Fault::kLoss)) {
-    if (reinterpret_cast<intptr_t>(context.get()) == number) {
-      context->runtime().watchdog.check(Fault::kDeadlock);
-    }
-  }
+  context_numbered(number)->runtime().watchdog.check(Fault::kDeadlock);
+}
+
+std::string first_text_aside_among(int64_t number, int64_t series, const std::string& text) {
+  const std::shared_ptr<ShardingContext> context = context_numbered(number);
+  Mesh& mesh = context->runtime().mesh;
+  return first_text_aside(mesh.replicate_dim(), series,
+                          first_text_aside(mesh.shard_dim(), series, text));
 }
 
 }  // namespace lazyshard

@@ -2,7 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 
-// Leases by number, for the package. See Note [Leases].
+// What the package's saves need, by number. See Note [Leases].
 
 namespace lazyshard {
 
@@ -14,7 +14,8 @@ void end_lease(int64_t number);
 
 // A number for the ranks that share `sharded`, which keeps nothing alive.
 int64_t identify_ranks(const at::Tensor& sharded);
-// Any thread. Throws if one of those is lost.
+// For a save's own thread. The first throws if one of those is lost. The second is collective.
 void check_for_losses(int64_t number);
+std::string first_text_aside_among(int64_t number, int64_t series, const std::string& text);
 
 }  // namespace lazyshard

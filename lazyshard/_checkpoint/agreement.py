@@ -142,6 +142,7 @@ class Ranks(Meeting):
         self.is_first = first == rank
         # Values of a rank's own go back to it only where this is as it was.
         self.world = [dist.get_world_size() if dist.is_initialized() else 1, int(first)]
+        self.needs_groups = bool(others)
         self.has_several_axes = len(self._axes) > 1
 
     def members(self) -> list[int]:

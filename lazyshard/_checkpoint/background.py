@@ -1,6 +1,4 @@
-"""The save that is in flight. Its thread meets the other ranks' through the job's store, since the
-ranks' own channels keep one order with the training.
-"""
+"""The save that is in flight, and what becomes of its failure."""
 
 import concurrent.futures
 import contextlib
@@ -9,86 +7,14 @@ import multiprocessing.util
 import os
 import sys
 import threading
-import time
 from collections.abc import Callable
 from typing import Any
 
-import torch.distributed as dist
-
 from lazyshard import _native
 from lazyshard._checkpoint import progress
-from lazyshard._checkpoint.agreement import Meeting, Ranks
+from lazyshard._checkpoint.agreement import Ranks
 
 _NICENESS = 10  # It takes the time that training leaves, and a tenth of a core that is busy.
-_LONGEST_PAUSE = 0.2  # Seconds between two looks at the store.
-_FAREWELL = 5.0  # Seconds.
-
-
-class StoreMeeting(Meeting):
-    """Making it is collective."""
-
-    def __init__(self, ranks: Ranks, token: str) -> None:
-        super().__init__("lazyshard.save")
-        self.is_first, self._grids, self._rounds = ranks.is_first, ranks.grids, 0
-        if dist.is_initialized():
-            assert dist.group.WORLD is not None
-            store = dist.group.WORLD.get_group_store()
-        elif ranks.members() == [self.rank]:
-            store = dist.HashStore()
-        else:
-            raise ValueError("lazyshard: save in the background before destroy_process_group().")
-        self._store: Any = dist.PrefixStore(f"lazyshard save {token}", store)
-        self._store.append("members", f"{self.rank} ")
-        ranks.first_text("")
-
-    @functools.cached_property
-    def _members(self) -> list[int]:
-        return sorted(map(int, self._store.get("members").split()))
-
-    def members(self) -> list[int]:
-        return self._members
-
-    def _arrive(self, name: str) -> None:
-        if self._store.add(f"{name} count", 1) == len(self._members):
-            self._store.set(name, "")
-
-    def _await(self, name: str, seconds: float) -> bool:
-        """The store's own wait would keep the program from using it."""
-        pause, deadline = 0.001, time.monotonic() + seconds
-        while not self._store.check([name]):
-            for grid in self._grids:
-                _native.check_for_losses(grid)
-            if time.monotonic() > deadline:
-                return False
-            time.sleep(pause := min(1.5 * pause, _LONGEST_PAUSE))
-        return True
-
-    def first_text(self, text: str) -> str:
-        self._rounds += 1
-        name = str(self._rounds)
-        if text:
-            self._store.set(
-                f"{name} of {self.rank}", text.encode(errors="backslashreplace").decode()
-            )
-            self._store.append(f"{name} speakers", f"{self.rank} ")
-        self._arrive(name)
-        if not self._await(name, seconds := self._store.timeout.total_seconds()):
-            raise dist.DistError(
-                f"lazyshard: rank {self.rank} has waited {seconds:.0f} s for the other ranks' "
-                "parts of a background save. Check the disk, or give init_process_group a longer "
-                "timeout."
-            )
-        if not self._store.check([f"{name} speakers"]):
-            return ""
-        speaker = min(map(int, self._store.get(f"{name} speakers").split()))
-        return self._store.get(f"{name} of {speaker}").decode()
-
-    def leave(self) -> None:
-        """The store may live in the first rank, which must not exit until all know the outcome."""
-        with contextlib.suppress(dist.DistError):
-            self._arrive("left")
-            if self.is_first:
-                self._await("left", _FAREWELL)
 
 
 class Save(concurrent.futures.Future[None]):
@@ -109,10 +35,10 @@ class Save(concurrent.futures.Future[None]):
         self.was_seen = True
         return error
 
-    def wait(self) -> BaseException | None:
+    def wait(self, shows_progress: bool = True) -> BaseException | None:
         if self._process != os.getpid():  # A forked child has no thread that would finish it.
             return None
-        if not self.done():
+        if shows_progress and not self.done():
             with progress.showing(self._title, self._is_first) as advance:
                 while not self.done():
                     with contextlib.suppress(concurrent.futures.TimeoutError):
@@ -163,7 +89,8 @@ def raise_unseen_failure(ranks: Ranks) -> None:
 
 def _at_exit() -> None:
     for save in _latest:
-        if (error := save.wait()) is None or save.was_seen:
+        # Some releases of Python start no thread at exit, and the bar has one.
+        if (error := save.wait(shows_progress=False)) is None or save.was_seen:
             continue
         print(f"{error} That was the last background save.", file=sys.stderr, flush=True)
         _native.fail_at_exit()

@@ -23,7 +23,8 @@ from lazyshard._checkpoint.stored import Stored, check_size, damaged, read_json
 
 FORMAT = 1
 VERSION_FILE = "lazyshard.json"
-PER_RANK, WORLD = "per_rank", "world"  # Keys.
+PER_RANK, ABSENT, WORLD = "per_rank", "absent", "world"  # Keys.
+_OF_EXTRA = "extra", "random", PER_RANK, ABSENT, WORLD
 _LONGEST_LIST = 1 << 20
 
 KeyPath = tuple[Any, ...]
@@ -151,7 +152,7 @@ class DcpFolder:
         keys = {
             path: key
             for key, path in self._paths().items()
-            if not is_ours or path[0] in ("model", "optimizer")
+            if not (is_ours and path[0] in _OF_EXTRA)
         }
         return self._tree_of(keys, may_run_code=True)
 
@@ -164,8 +165,14 @@ class DcpFolder:
         paths = self._paths()
         keys = {path: key for key, path in paths.items() if is_wanted(path)}
         owns = [(p[1], p[2:], k) for k, p in paths.items() if p[0] == PER_RANK and is_wanted(p[2:])]
-        if owns and self._read_values([WORLD], False)[WORLD] != ranks.world:
-            return self._tree_of(keys, may_run_code=False), {path for _, path, _ in owns}
+        absent = f"{ABSENT}.{ranks.rank}"
+        notes = self._read_values([key for key in (WORLD, absent) if key in paths], False)
+        if (world := notes.get(WORLD, ranks.world)) != ranks.world:
+            differing = {path for _, path, _ in owns}
+            if world[0] == 1:  # Nothing could differ, but the ranks are not all to draw alike now.
+                differing.add(("random", "value"))
+            return self._tree_of(keys, may_run_code=False), differing
+        keys = {path: key for path, key in keys.items() if key not in notes.get(absent, ())}
         keys |= {path: key for rank, path, key in owns if rank == str(ranks.rank)}
         return self._tree_of(keys, may_run_code=False), set()
 

@@ -3,7 +3,7 @@
 import itertools
 import random
 import sys
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Iterable, Mapping, MutableMapping
 from typing import Any
 
 import torch
@@ -34,8 +34,10 @@ def is_optimizer(value: object) -> bool:
     return is_stateful(value) and hasattr(value, "param_groups")
 
 
-def has_split_parameters(optimizer: torch.optim.Optimizer) -> bool:
-    return any(map(_is_split, parameters_of(optimizer)))
+def goes_by_name(optimizer: torch.optim.Optimizer, models: Iterable[nn.Module]) -> bool:
+    """Whether its state is stored as the first optimizer's is, and not as one value."""
+    known, own = {id(p) for model in models for p in model.parameters()}, parameters_of(optimizer)
+    return any(map(_is_split, own)) or all(id(p) in known for p in own)
 
 
 def _state_of(value: Any) -> Any:
@@ -71,13 +73,16 @@ def described(value: Any) -> dict[str, Any]:
 class ValueLoad:
     """Of what `described` has saved, into `holder[name]`.
 
-    If that has as many tensors now, its sharded ones are filled in place, and its others say on
-    which device the new ones go.
+    If that has as many tensors now, they say how the new ones are sharded, and on which device.
     """
 
     def __init__(self, saved: dict[str, Any], holder: MutableMapping[str, Any], name: str) -> None:
         self._saved, self._holder, self._name = saved, holder, name
         old = _tensors_in(_state_of(holder[name]))
+        if isinstance(holder[name], nn.Parameter):
+            found = saved.get("tensors", {}).get("0", saved["value"])
+            if getattr(found, "shape", None) != holder[name].shape:
+                raise ValueError(f"the parameter '{name}' in `extra` was saved with another shape")
         self._old = old if len(old) == len(_tensors_in(saved["value"])) else []
 
     def allocate(self, add: Add) -> None:
@@ -89,7 +94,7 @@ class ValueLoad:
             if (stored := self._saved.get("tensors", {}).get(str(place))) is None:
                 return tensor if like.is_meta else tensor.to(like.device)
             if has_boxes(like) and (like.shape, like.dtype) == (stored.shape, stored.dtype):
-                return add(stored, like)
+                return add(stored, torch.empty_like(like))  # `like` may be another's alias.
             return allocate_whole(stored, add)
 
         self._state = nested.map_tensors(self._saved["value"], convert)
@@ -97,6 +102,8 @@ class ValueLoad:
     def finish(self) -> None:
         if is_stateful(value := self._holder[self._name]):
             value.load_state_dict(self._state)
+        elif isinstance(value, nn.Parameter):  # An optimizer may hold it.
+            value.copy_(self._state)
         else:
             self._holder[self._name] = self._state
 

@@ -184,7 +184,7 @@ def load(
                 part.finish()
     if left:
         warnings.warn(
-            f"lazyshard: {path} was saved at another world size, and its ranks differed in "
+            f"lazyshard: {path} was saved at another world size, where each rank had its own of "
             f"{', '.join(left)}. Each rank keeps what it had of those.",
             stacklevel=4,
         )

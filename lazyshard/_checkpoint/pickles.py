@@ -6,6 +6,7 @@ import io
 import pickle
 import re
 import sys
+import types
 from pathlib import Path
 from typing import Any
 
@@ -68,20 +69,50 @@ def read_index(path: Path) -> Any:
         return _IndexReader(file).load()
 
 
-def _numpy_numbers() -> list[Any]:
-    """A learning rate is often one of NumPy's scalars, and a sampler's state one of its arrays."""
+def _numpy_makers() -> list[Any]:
+    """A learning rate is often one of NumPy's scalars, and a sampler's state one of its arrays.
+
+    NumPy's own way to unpickle those would take any bytes for pointers.
+    """
     if (numpy := sys.modules.get("numpy")) is None:
         return []
-    makers = [value.__reduce__()[0] for value in (numpy.float64(), numpy.zeros(0))]
-    dtypes = {type(numpy.dtype(code)) for code in "?bhilqBHILQefdFDU"}
-    return [*makers, numpy.ndarray, numpy.dtype, *dtypes]
+    return [numpy.array, numpy.zeros, *{numpy.dtype(code).type for code in "?bhilqBHILQefdFDU"}]
+
+
+class _PlainPickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if type(value).__module__ != "numpy" or isinstance(value, type):
+            return NotImplemented
+        array, zeros, *scalars = _numpy_makers()
+        if type(value) in scalars:
+            return type(value), (value.item(),)
+        if type(value).__name__ != "ndarray" or value.dtype.type not in scalars:
+            return NotImplemented
+        if value.size == 0:
+            return zeros, (value.shape, value.dtype.str)
+        return array, (value.tolist(), value.dtype.str)
+
+
+def write_value(key: str, value: Any, must_be_plain: bool) -> io.BytesIO:
+    """If it `must_be_plain`, raises unless `read_value` reads the result."""
+    plain: Any = types.SimpleNamespace(__name__="pickle", Pickler=_PlainPickler)
+    try:
+        torch.save(value, data := io.BytesIO(), plain if must_be_plain else pickle)
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        raise ValueError(f"'{key}' cannot be pickled ({error}). Use plain values") from error
+    if must_be_plain:
+        try:
+            read_value(key, io.BytesIO(data.getvalue()))
+        except pickle.UnpicklingError as error:
+            raise ValueError(str(error)) from error
+    return data
 
 
 def read_value(key: str, data: io.BytesIO) -> Any:
     """Raises `pickle.UnpicklingError` for what only code could restore."""
     allowed = torch.serialization.get_safe_globals()
     try:
-        with torch.serialization.safe_globals([g for g in _numpy_numbers() if g not in allowed]):
+        with torch.serialization.safe_globals([g for g in _numpy_makers() if g not in allowed]):
             return torch.load(data, weights_only=True)
     except pickle.UnpicklingError as error:
         found = re.search(r"GLOBAL (\S+)", str(error))
@@ -95,7 +126,8 @@ def read_value(key: str, data: io.BytesIO) -> Any:
 def digest_of(value: Any) -> str:
     """Equal on two ranks if their values are. Their pickles may differ all the same."""
     if isinstance(value, torch.Tensor):
-        parts = [str(value.dtype), str(value.shape), str(_native.fingerprint(value))]
+        dense = value.dequantize() if value.is_quantized else value.to_dense()
+        parts = [str(value.dtype), str(value.shape), str(_native.fingerprint(dense))]
     elif isinstance(value, dict):
         parts = [digest_of(item) for item in value.items()]
     elif isinstance(value, set | frozenset):

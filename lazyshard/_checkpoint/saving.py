@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from lazyshard import _compat, _native
-from lazyshard._checkpoint import background, packed, progress, staging
+from lazyshard._checkpoint import aside, background, packed, progress, staging
 from lazyshard._checkpoint import extra as extras
 from lazyshard._checkpoint.agreement import Ranks
 from lazyshard._checkpoint.optimizers import owners_of, state_by_name
@@ -40,7 +40,7 @@ def _state_of(
     def node_of(value: Any) -> dict[str, Any]:
         if isinstance(value, nn.Module):
             return {"model": _entries_of(value), "kind": "model"}
-        if extras.is_optimizer(value) and extras.has_split_parameters(value):
+        if extras.is_optimizer(value) and extras.goes_by_name(value, owners.values()):
             return {"optimizer": state_by_name(owners, value), "kind": "optimizer"}
         return extras.described(value) | {"kind": "value"}
 
@@ -120,7 +120,7 @@ def save(
             with progress.showing(title, ranks.is_first) as advance:
                 staging.replace(folder, token, snapshot, ranks, advance)
             return None
-        meeting = background.StoreMeeting(ranks, token)
+        meeting = aside.meeting_of(ranks, token)
         cleanup.callback(meeting.leave)
         afterwards = cleanup.pop_all()
 

@@ -1,8 +1,6 @@
 """This rank's part of a checkpoint: the values at one moment, and their way into DCP's files."""
 
-import io
 import json
-import pickle
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -18,7 +16,7 @@ from lazyshard import _compat, _native
 from lazyshard._checkpoint import pickles
 from lazyshard._checkpoint.agreement import Ranks
 from lazyshard._checkpoint.boxes import Box, boxes_of, has_boxes
-from lazyshard._checkpoint.dcp_folder import PER_RANK, WORLD
+from lazyshard._checkpoint.dcp_folder import ABSENT, PER_RANK, WORLD
 from lazyshard._checkpoint.placements import is_first_copy
 from lazyshard._checkpoint.progress import Advance
 from lazyshard._checkpoint.protocol import Parts, as_parts
@@ -84,7 +82,7 @@ class Snapshot:
                 continue
             value = value.value if isinstance(value, pickles.Opaque) else value
             is_tensor = isinstance(self._values[key], torch.Tensor)
-            self._whole[key] = value if is_tensor else self._pickled(key, value, has_extra)
+            self._whole[key] = value if is_tensor else pickles.write_value(key, value, has_extra)
             if has_extra:
                 self._digests[key] = pickles.digest_of(value)
         self._values.clear()
@@ -119,19 +117,6 @@ class Snapshot:
     def _kept(self, plain: torch.Tensor) -> torch.Tensor:
         return _copy_of(plain) if self._is_lasting else plain
 
-    @staticmethod
-    def _pickled(key: str, value: Any, must_be_plain: bool) -> io.BytesIO:
-        try:
-            torch.save(value, data := io.BytesIO())
-        except (pickle.PicklingError, TypeError, AttributeError) as error:
-            raise ValueError(f"'{key}' cannot be pickled ({error}). Use plain values") from error
-        if must_be_plain:
-            try:
-                pickles.read_value(key, io.BytesIO(data.getvalue()))
-            except pickle.UnpicklingError as error:
-                raise ValueError(str(error)) from error
-        return data
-
     def keep_own(self, has_extra: bool) -> None:
         """Collective. The first rank stores what is whole. With `extra`, each other rank also
         stores the values of its own that differ from those.
@@ -141,8 +126,10 @@ class Snapshot:
             whole, self._whole, rank = self._whole, {}, str(self._ranks.rank)
             for key in (key for key, own in self._digests.items() if own != firsts.get(key)):
                 self._add((PER_RANK, rank, *self._paths[key]), whole[key])
+            if absent := sorted(firsts.keys() - self._digests.keys()):
+                self._add((ABSENT, rank), pickles.write_value(ABSENT, absent, False))
         elif has_extra:
-            self._add((WORLD,), self._pickled(WORLD, self._ranks.world, False))
+            self._add((WORLD,), pickles.write_value(WORLD, self._ranks.world, False))
         for key, value in self._whole.items():
             self._whole[key] = self._kept(value) if isinstance(value, torch.Tensor) else value
 

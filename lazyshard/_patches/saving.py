@@ -58,13 +58,22 @@ def _tag_of(storage: Any) -> str | None:
     return None if source is None else str(source.device)
 
 
+def _reads_nothing(tensor: torch.Tensor) -> bool:
+    """Whether it is reduced by torch's own code alone. A subclass's might look at the values."""
+    hooks = {"__reduce_ex__", "__reduce__", "__getstate__"}
+    kinds = getattr(tensor, "_plain_parameter_type", type(tensor)).__mro__
+    own = torch.nn.Parameter.__mro__
+    return all(kind in own or hooks.isdisjoint(vars(kind)) for kind in kinds)
+
+
 def _with_blanks(pickler: Any, save: _Save, protocol: int) -> type:
     """Only this pickler sees blanks. Anything else that reduces a tensor meanwhile gets values."""
 
     class Pickler(pickler):  # type: ignore[misc]
         def reducer_override(self, value: Any) -> Any:
             if isinstance(value, torch.Tensor) and is_lazy(value):
-                return stand_in(value, save.blank_for).__reduce_ex__(protocol)
+                copy_of = save.blank_for if _reads_nothing(value) else host_copies.read
+                return stand_in(value, copy_of).__reduce_ex__(protocol)
             return getattr(super(), "reducer_override", lambda _: NotImplemented)(value)
 
     return Pickler

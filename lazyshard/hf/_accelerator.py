@@ -122,7 +122,8 @@ class Accelerator(accelerate.Accelerator):
         """The state dict, with whole host copies of what is sharded. Any rank may call it alone."""
         state: dict[str, Any] = super().get_state_dict(model, unwrap)
         if self._is_saving:  # Its writers read each tensor as they come to it.
-            return state
+            # On every rank, accelerate would make the entries of an OrderedDict contiguous.
+            return state if self._writes_files else dict(state)
         whole: dict[str, Any] = host_copies.on_host(state)
         return whole
 

@@ -1,5 +1,6 @@
 """Whatever happens during a save, a whole checkpoint is at that path."""
 
+import contextlib
 import itertools
 import os
 import resource
@@ -81,25 +82,74 @@ def test_a_killed_rank_leaves_the_previous_checkpoint(tmp_path, victim, changes)
     assert value_in(tmp_path) == 3 and len(list(tmp_path.iterdir())) == 4
 
 
-@on_ranks(2, ["c10d"])
-def test_a_full_disk_is_an_error_on_every_rank_and_loses_nothing():
-    model = lazyshard.shard(filled_with(1))
+@contextlib.contextmanager
+def with_a_full_disk(_folder):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (3000, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+@contextlib.contextmanager
+def read_only(folder):
+    """Permissions do not bind root, so that becomes another user meanwhile."""
+    user = os.geteuid()
+    folder.chmod(0o555)
+    os.seteuid(user or 65534)
+    try:
+        yield
+    finally:
+        os.seteuid(user)
+        folder.chmod(0o700)
+
+
+def save_and_wait(folder, model, background):
+    future = lazyshard.save(folder, model, background=background)
+    if background:
+        future.result()
+
+
+def check_failure(fault, rank, cause, background):
+    model = lazyshard.shard(filled_with(1))
     with shared_folder() as folder:
-        lazyshard.save(folder, model)
+        lazyshard.save(folder, model, background=True).result()
         files = sorted(folder.iterdir())
         with torch.no_grad():
             model.weight.add_(1), model.bias.add_(1)
-        if dist.get_rank() == 1:
-            resource.setrlimit(resource.RLIMIT_FSIZE, (3000, limits[1]))
-        try:
-            with pytest.raises(
-                OSError, match="on rank 1: cannot write to .*File too large.*as it was"
-            ):
-                lazyshard.save(folder, model)
-        finally:
-            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        dist.barrier()
+        message = f"on rank {rank}: cannot write to .*{cause}.*as it was"
+        with (
+            fault(folder) if dist.get_rank() == rank else contextlib.nullcontext(),
+            pytest.raises(OSError, match=message),
+        ):
+            save_and_wait(folder, model, background)
         dist.barrier()
         assert value_in(folder) == 1 and sorted(folder.iterdir()) == files
         lazyshard.save(folder, model)
         assert value_in(folder) == 2
+
+
+@pytest.mark.parametrize("background", [False, True])
+@pytest.mark.parametrize(
+    ("fault", "rank", "cause"),
+    [(with_a_full_disk, 1, "File too large"), (read_only, 0, "Permission denied")],
+)
+def test_a_bad_disk_is_an_error_on_every_rank_and_loses_nothing(
+    world, fault, rank, cause, background
+):
+    world(2).run(check_failure, fault, rank, cause, background)
+
+
+@on_ranks(3, ["c10d"])
+def test_ranks_that_share_no_file_system_are_told_so():
+    model = lazyshard.shard(filled_with(1))
+    with shared_folder() as root:
+        folder = root / f"host {dist.get_rank() // 2}"
+        for background in False, True:
+            with pytest.raises(FileNotFoundError, match="on rank 2: .*do not share a file system"):
+                save_and_wait(folder, model, background)
+        lazyshard.save(root / "host 0" / "saved", model)
+        with pytest.raises(FileNotFoundError, match="on rank 2: .*do not share a file system"):
+            lazyshard.load(folder / "saved", model)

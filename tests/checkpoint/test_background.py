@@ -108,6 +108,19 @@ def test_an_older_alias_a_compiled_step_or_a_dropped_model_changes_nothing():
         assert_close(state_of(*resumed), expected, rtol=0, atol=0)
 
 
+@on_ranks(2)
+def test_a_gradient_that_goes_on_accumulating():
+    model = lazyshard.shard(nn.Linear(3, 3))
+    backward = lambda: model(torch.ones(3)).sum().backward()
+    backward()
+    with shared_folder() as folder:
+        with disk_held_up():
+            lazyshard.save(folder, model, extra={"grad": model.weight.grad}, background=True)
+            backward()
+        lazyshard.load(folder, model, extra=(extra := {"grad": None}))
+    assert extra["grad"].unique().tolist() == [1]
+
+
 @on_ranks(2, ["shm"])
 def test_what_has_reached_the_disk_is_not_kept():
     model, held = lazyshard.shard(nn.Sequential(*(nn.Linear(64, 64) for _ in range(8)))), []
@@ -140,7 +153,12 @@ def fail_in_background(folder, model):
 
 @on_ranks(3, ["shm"])
 def test_a_failure_reaches_the_future_or_else_the_next_save():
-    model, cause = fresh()[0], "on rank 1: cannot write to .*No space left.*as it was"
+    for model in fresh()[0], Net():
+        check_failures(model)
+
+
+def check_failures(model):
+    cause = "on rank 1: cannot write to .*No space left.*as it was"
     with shared_folder() as folder:
         lazyshard.save(folder, model)
         files = sorted(folder.iterdir())

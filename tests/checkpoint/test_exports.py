@@ -82,6 +82,11 @@ class Nesting:
         return {"pickled": pickle.dumps(self.tensor), "sum": copy.copy(self.tensor).sum().item()}
 
 
+class Cloning(nn.Parameter):
+    def __reduce_ex__(self, protocol):
+        return nn.Parameter, (self.data.clone(),)
+
+
 def check_torch_save(_folder):
     def state_of(model):
         views = [model[0].weight.detach()[1:, ::2].transpose(0, 1), model.odd.detach().expand(2, 3)]
@@ -99,6 +104,9 @@ def check_torch_save(_folder):
     torch.save(Nesting(model[0].bias.detach()), data := io.BytesIO())
     nested = torch.load(io.BytesIO(data.getvalue()), weights_only=False)
     assert_close(pickle.loads(nested.pickled), plain[0].bias.detach())
+    layer = nn.ParameterList([Cloning(torch.full([99], 3.0, device=rank_device()))])
+    torch.save(lazyshard.shard(layer)[0], data := io.BytesIO())
+    assert torch.load(io.BytesIO(data.getvalue()), weights_only=False).unique().tolist() == [3]
     assert nested.sum == plain[0].bias.sum().item()
 
 

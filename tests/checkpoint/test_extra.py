@@ -170,6 +170,69 @@ def test_a_load_without_extra_and_dcp_both_pass_over_it(world, tmp_path):
     assert torch.get_rng_state().equal(before)
 
 
+@on_ranks(2, ["shm"])
+def test_entries_that_alias_the_model_or_that_an_optimizer_holds():
+    def start(seed):
+        torch.manual_seed(seed)
+        model, alpha = lazyshard.shard(nn.Linear(3, 3)), nn.Parameter(torch.randn(2))
+        extra = {"alpha": alpha, "its optimizer": torch.optim.Adam([alpha])}
+        return model, extra | {"best": model.state_dict(), "arrays": None, "sparse": None}
+
+    (model, extra), (resumed, again) = start(0), start(1)
+    extra["best"], alpha = start(2)[0].state_dict(), again["alpha"]
+    extra["sparse"] = torch.eye(2).to_sparse()
+    extra["arrays"] = [np.arange(6, dtype="u2").reshape(2, 3), np.zeros((0, 2)), np.float32(0.1)]
+    with shared_folder() as folder:
+        lazyshard.save(folder, model, extra=extra)
+        lazyshard.load(folder, resumed, extra=again)
+    assert again["alpha"] is alpha and repr(again["arrays"]) == repr(extra["arrays"])
+    for name in "alpha", "best", "sparse":
+        assert_close(again[name], extra[name], rtol=0, atol=0)
+    assert_close(values(resumed), values(model), rtol=0, atol=0)
+
+
+@on_ranks(2, ["shm"])
+def test_a_rank_gets_no_state_that_it_never_had():
+    def start():
+        model = nn.Linear(3, 3)
+        return lazyshard.shard(model, ignore=[model.bias]), torch.optim.Adam(model.parameters())
+
+    model, optimizer = start()
+    model.bias.grad = torch.ones(3) if dist.get_rank() == 0 else None
+    optimizer.step()
+    with shared_folder() as folder:
+        lazyshard.save(folder, model, optimizer, extra={})
+        lazyshard.load(folder, *(resumed := start()), extra={})
+    assert len(resumed[1].state) == len(optimizer.state) == 1 - dist.get_rank()
+    assert_close(state_of(*resumed), state_of(model, optimizer), rtol=0, atol=0)
+
+
+def load_from_one_rank(folder):
+    torch.manual_seed(dist.get_rank())
+    critic = lazyshard.shard(nn.Linear(2, 2))
+    before, optimizer = torch.get_rng_state(), torch.optim.Adam(critic.parameters())
+    with pytest.warns(UserWarning, match="the random state"):
+        lazyshard.load(folder, nn.Identity(), extra={"critic": critic, "its": optimizer})
+    assert torch.get_rng_state().equal(before)
+    assert lazyshard.is_sharded(optimizer.state[critic.weight]["exp_avg"])
+
+
+def test_from_a_plain_job_of_one_rank(world, tmp_path):
+    optimizer = torch.optim.Adam((critic := nn.Linear(2, 2)).parameters())
+    critic(torch.ones(2)).sum().backward(), optimizer.step()
+    lazyshard.save(tmp_path, nn.Identity(), extra={"critic": critic, "its": optimizer})
+    world(2).run(load_from_one_rank, tmp_path)
+
+
+def test_another_writers_keys_load_from_a_folder_that_was_ours(tmp_path):
+    lazyshard.save(tmp_path, model := nn.Linear(2, 2))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        dcp.save({"app": (other := nn.Linear(2, 2)).state_dict()}, checkpoint_id=tmp_path)
+    lazyshard.load(tmp_path, model)
+    assert_close(values(model), values(other), rtol=0, atol=0)
+
+
 class Touching:
     def __init__(self, path):
         self.path = path
@@ -188,6 +251,7 @@ def test_what_does_not_fit_is_refused_by_name_and_changes_nothing():
         save(job.extra)
         for extra, message in [
             ({"x": [Touching(folder)]}, "'extra.x.value' holds"),
+            ({"x": np.array([None])}, "'extra.x.value' holds numpy"),
             ({"x": (lambda: 0) if dist.get_rank() else 0}, "on rank 1: 'extra.x.value' cannot be"),
             ({str(dist.get_rank()): 0}, r"on rank 1: it has extra=\['1'\]"),
             ({"x": job.extra["its optimizer"]}, "or the other modules in `extra`"),

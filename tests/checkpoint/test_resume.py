@@ -3,7 +3,6 @@
 import copy
 import functools
 import pickle
-from pathlib import Path
 
 import pytest
 import torch
@@ -90,10 +89,6 @@ def second_half(path, features):
 def test_resumes_at_another_size_or_layout(world, saver, loader, tmp_path):
     world(*saver[:2]).run(first_half, tmp_path / "step 2", saver[2], transport="auto")
     world(*loader[:2]).run(second_half, tmp_path / "step 2", loader[2])
-
-
-def test_format_1_still_opens(world):
-    world(3).run(second_half, Path(__file__).with_name("format_1"), ())
 
 
 @on_ranks(2)

@@ -201,7 +201,8 @@ def test_a_model_on_the_meta_device():
 def check_resuming(folder):
     plain, run = plain_run(), sharded_run()
     plain.train(range(2)), run.train(range(2))
-    run.save(folder / "split")
+    lazyshard.save(folder / "split", run.model, run.optimizer, extra={}, background=True)
+    run.train([2])
     lazyshard.save(folder / "plain", plain.model, plain.optimizer)
     expected = plain.train([2])
     for shape, name in ((2, 2), "split"), ((4, 1), "split"), ((1, 4), "split"), ((2, 2), "plain"):

@@ -35,6 +35,7 @@ void restore_held_grad(Leaf& leaf) {
 void begin_accumulating(Runtime& runtime, Leaf& leaf) {
   const auto held = runtime.lock_to_write();
   leaf.accumulating = ShardedStorage::of(leaf.kept)->shared_shard();
+  ShardStore::copy_leases_out(*leaf.accumulating);
   leaf.accumulating->init.note_write();
   leaf.accumulating->average.sum = AverageState::Sum::kOpen;
   leaf.gradient.sum = leaf.accumulating.get();
