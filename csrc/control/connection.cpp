@@ -1,10 +1,5 @@
 #include "csrc/control/connection.h"
 
-#include <sys/socket.h>
-
-#include <algorithm>
-#include <cstring>
-
 namespace lazyshard {
 namespace {
 
@@ -31,9 +26,9 @@ std::optional<typename Map::mapped_type> take_oldest(Map& queues,
 }
 
 bool deliver(std::span<const std::byte> data, Operation& receive) {
-  const bool fits = std::ssize(data) == receive.bytes.size;
+  const bool fits = std::ssize(data) == receive.bytes.size();
   if (fits) {
-    std::ranges::copy(data, receive.bytes.data);
+    receive.bytes.fill_from(data);
   }
   end_operation(receive, fits ? Operation::State::kDone : Operation::State::kFailed);
   return fits;
@@ -42,7 +37,7 @@ bool deliver(std::span<const std::byte> data, Operation& receive) {
 }  // namespace
 
 void Connection::send(int tag, const OperationPtr& operation) {
-  const int64_t size = operation->bytes.size;
+  const int64_t size = operation->bytes.size();
   const std::lock_guard lock(mutex_);
   if (size > kMaxEagerBytes && !closed_) {
     if (!take_oldest(early_readies_, key_of(tag, size))) {
@@ -55,13 +50,13 @@ void Connection::send(int tag, const OperationPtr& operation) {
 }
 
 void Connection::send_message(const OperationPtr& operation) {
-  TORCH_INTERNAL_ASSERT(operation->bytes.size <= kMaxEagerBytes);
+  TORCH_INTERNAL_ASSERT(operation->bytes.size() <= kMaxEagerBytes);
   const std::lock_guard lock(mutex_);
-  enqueue({Kind::kMessage, 0, operation->bytes.size}, operation);
+  enqueue({Kind::kMessage, 0, operation->bytes.size()}, operation);
 }
 
 void Connection::receive(int tag, const OperationPtr& operation) {
-  const int64_t size = operation->bytes.size;
+  const int64_t size = operation->bytes.size();
   const std::lock_guard lock(mutex_);
   if (const auto data = take_oldest(early_data_, key_of(tag, size))) {
     early_bytes_ -= std::ssize(*data) + kBytesPerEarlyFrame;
@@ -78,7 +73,9 @@ void Connection::receive(int tag, const OperationPtr& operation) {
 
 void Connection::enqueue(Header header, OperationPtr payload) {
   if (!closed_) {
-    outbox_.push_back({header, std::move(payload)});
+    Frame& frame = outbox_.emplace_back(Frame{header, std::move(payload)});
+    frame.unsent = frame.payload ? std::exchange(frame.payload->bytes, {}) : Pieces();
+    frame.unsent.prepend({reinterpret_cast<std::byte*>(&frame.header), sizeof(Header)});
     if (outbox_.size() == 1) {
       flush();
     }
@@ -94,19 +91,11 @@ void Connection::write() {
 
 // An error is left for read() to find, after whatever the peer has sent before it.
 void Connection::flush() {
-  constexpr int64_t kHeaderBytes = sizeof(Header);
   while (!outbox_.empty()) {
     Frame& frame = outbox_.front();
-    const Span payload = frame.payload ? frame.payload->bytes : Span();
-    const int64_t of_header = std::min(frame.sent, kHeaderBytes);
-    const int64_t of_payload = frame.sent - of_header;
-    std::array parts{
-        iovec{reinterpret_cast<std::byte*>(&frame.header) + of_header,
-              static_cast<size_t>(kHeaderBytes - of_header)},
-        iovec{payload.data + of_payload, static_cast<size_t>(payload.size - of_payload)}};
-    const msghdr message{.msg_iov = parts.data(), .msg_iovlen = parts.size()};
-    frame.sent += std::max<int64_t>(0, sendmsg(socket(), &message, MSG_NOSIGNAL | MSG_DONTWAIT));
-    if (frame.sent < kHeaderBytes + payload.size) {
+    frame.unsent.pass_to(
+        [&](msghdr* message) { return sendmsg(socket(), message, MSG_NOSIGNAL | MSG_DONTWAIT); });
+    if (frame.unsent.size() > 0) {
       break;
     }
     if (frame.payload) {
@@ -119,59 +108,47 @@ void Connection::flush() {
 
 void Connection::read(const OnMessage& on_message) {
   drained_ = false;
-  while (!closed_) {
-    if (payload_filled_ < 0) {
-      if (!fill(reinterpret_cast<std::byte*>(&header_), sizeof(header_), header_filled_)) {
-        return;
-      }
-      header_filled_ = payload_filled_ = 0;
+  while (!closed_ && fill(unfilled_)) {
+    if (!std::exchange(has_header_, true)) {
       if (!begin_frame()) {
         return close();
       }
+      continue;
     }
-    const Span payload = long_receive_ ? long_receive_->bytes
-                                       : Span{short_payload_.data(), std::ssize(short_payload_)};
-    if (!fill(payload.data, payload.size, payload_filled_)) {
-      return;
-    }
-    payload_filled_ = -1;
+    // Other peers get their turn after each long frame.
+    drained_ = drained_ || long_receive_;
     if (!end_frame(on_message)) {
       return close();
     }
-    // Other peers get their turn after each long frame.
-    drained_ = drained_ || payload.size > kMaxEagerBytes;
+    expect_header();
   }
 }
 
-// True once `filled` has reached `size`. Closes the connection at its end.
-bool Connection::fill(std::byte* to, int64_t size, int64_t& filled) {
-  while (filled < size) {
-    if (!unread_.empty()) {
-      const int64_t count = std::min(size - filled, std::ssize(unread_));
-      std::memcpy(to + filled, unread_.data(), count);
-      unread_ = unread_.subspan(count);
-      filled += count;
-      continue;
-    }
+void Connection::expect_header() {
+  has_header_ = false;
+  unfilled_ = Pieces({reinterpret_cast<std::byte*>(&header_), sizeof(header_)});
+}
+
+// True once `room` is full. Closes the connection at its end.
+bool Connection::fill(Pieces& room) {
+  for (unread_ = room.fill_from(unread_); room.size() > 0; unread_ = room.fill_from(unread_)) {
     if (drained_) {
       return false;
     }
-    inbox_.resize(kReadAheadBytes);
-    const bool direct = size - filled >= kReadAheadBytes;
-    const int64_t wanted = direct ? size - filled : kReadAheadBytes;
-    const int64_t count =
-        recv(socket(), direct ? to + filled : inbox_.data(), wanted, MSG_DONTWAIT);
-    if (count <= 0) {
-      if (count == 0 || (errno != EAGAIN && errno != EINTR)) {
-        close();
-      }
-      return false;
-    }
-    drained_ = count < wanted;
-    if (direct) {
-      filled += count;
+    int64_t count = 0;
+    if (room.size() >= kReadAheadBytes) {
+      count =
+          room.pass_to([&](msghdr* message) { return recvmsg(socket(), message, MSG_DONTWAIT); });
+      drained_ = room.size() > 0;
     } else {
-      unread_ = std::span(inbox_).first(count);
+      inbox_.resize(kReadAheadBytes);
+      count = recv(socket(), inbox_.data(), kReadAheadBytes, MSG_DONTWAIT);
+      unread_ = std::span(inbox_).first(std::max<int64_t>(count, 0));
+      drained_ = count < kReadAheadBytes;
+    }
+    if (count == 0 || (count < 0 && errno != EAGAIN && errno != EINTR)) {
+      close();
+      return false;
     }
   }
   return true;
@@ -187,12 +164,14 @@ bool Connection::begin_frame() {
   if (kind == Kind::kData && size > kMaxEagerBytes) {
     const std::lock_guard lock(mutex_);
     long_receive_ = take_oldest(receives_, key_of(tag, size)).value_or(nullptr);
-    return long_receive_ && long_receive_->bytes.size == size;
+    unfilled_ = long_receive_ ? std::exchange(long_receive_->bytes, {}) : Pieces();
+    return unfilled_.size() == size;
   }
   if ((kind != Kind::kData && kind != Kind::kMessage) || size < 0 || size > kMaxEagerBytes) {
     return false;
   }
   short_payload_.resize(size);
+  unfilled_ = Pieces({short_payload_.data(), size});
   return true;
 }
 
@@ -209,7 +188,7 @@ bool Connection::end_frame(const OnMessage& on_message) {
   const std::lock_guard lock(mutex_);
   if (kind == Kind::kReady) {
     if (const auto send = take_oldest(waiting_sends_, key_of(tag, size))) {
-      enqueue({Kind::kData, tag, (*send)->bytes.size}, *send);
+      enqueue({Kind::kData, tag, (*send)->bytes.size()}, *send);
       return true;
     }
     early_readies_.emplace(key_of(tag, size), size);

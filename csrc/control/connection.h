@@ -4,9 +4,8 @@
 #include <deque>
 #include <functional>
 #include <map>
-#include <span>
 
-#include "csrc/device/memory.h"
+#include "csrc/control/pieces.h"
 #include "csrc/process/fork.h"
 
 // Note [Frames]
@@ -25,7 +24,7 @@ namespace lazyshard {
 struct Operation {
   enum class State { kPending, kDone, kFailed };
 
-  Span bytes;
+  Pieces bytes;
   std::shared_ptr<void> owner;  // Keeps `bytes` alive while it is pending, even if nobody waits.
   std::atomic<State> state = State::kPending;
 };
@@ -38,7 +37,7 @@ class Connection {
 
   using OnMessage = std::function<void(std::span<const std::byte>)>;
 
-  explicit Connection(Descriptor socket) : socket_(std::move(socket)) {}
+  explicit Connection(Descriptor socket) : socket_(std::move(socket)) { expect_header(); }
 
   // For any thread. On a closed connection an operation fails at once.
   void send(int tag, const OperationPtr& operation);
@@ -67,7 +66,7 @@ class Connection {
   struct Frame {
     Header header;
     OperationPtr payload;  // Null for kReady.
-    int64_t sent = 0;
+    Pieces unsent{};
   };
   // Short and long data overtake one another, so they are matched apart.
   using Key = std::pair<int, bool>;
@@ -77,7 +76,8 @@ class Connection {
   static Key key_of(int tag, int64_t size) { return {tag, size > kMaxEagerBytes}; }
   void enqueue(Header header, OperationPtr payload);
   void flush();
-  bool fill(std::byte* to, int64_t size, int64_t& filled);
+  bool fill(Pieces& room);
+  void expect_header();
   bool begin_frame();
   bool end_frame(const OnMessage& on_message);
   bool keep_early(int64_t size);
@@ -99,8 +99,8 @@ class Connection {
   std::span<const std::byte> unread_;
   bool drained_ = false;  // The socket has just given less than was asked for.
   Header header_{};
-  int64_t header_filled_ = 0;
-  int64_t payload_filled_ = -1;  // -1 until the header is whole.
+  bool has_header_ = false;
+  Pieces unfilled_;  // Of the header, and then of the payload.
   OperationPtr long_receive_;
   std::vector<std::byte> short_payload_;
 };

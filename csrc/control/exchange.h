@@ -6,18 +6,6 @@
 
 namespace lazyshard {
 
-// A message costs about as much as copying this many bytes twice. Shorter parts travel packed in
-// one message; longer ones go straight from and to their place.
-constexpr int64_t kPackBelow = int64_t{256} << 10U;
-constexpr int64_t kPackAlignment = 16;
-
-// Offsets that lay parts of these sizes out as they travel, the short ones first. One more entry
-// at the end is the total.
-std::vector<int64_t> packed_offsets(std::span<const int64_t> sizes);
-
-// Whether parts lie at packed_offsets() from one another, so that packing needs no copy.
-enum class Parts { kScattered, kPacked };
-
 // A set of sends and receives of host memory on the channel, waited for as one. Sends go on
 // if it is dropped.
 class Exchange : public Transfer {
@@ -29,11 +17,11 @@ class Exchange : public Transfer {
   // Memory that lasts as long as the exchange.
   std::byte* scratch(int64_t size);
 
-  void send(int peer, int tag, Span bytes);
-  void receive(int peer, int tag, Span bytes);
-  // Both sides must list parts of the same sizes.
-  void send(int peer, int tag, std::span<const Span> parts, Parts layout);
-  void receive(int peer, int tag, std::span<const Span> parts, Parts layout);
+  // Each side may have the bytes in any parts, but in all as many as the other has.
+  void send(int peer, int tag, std::span<const Span> parts) { post(peer, tag, parts, true); }
+  void receive(int peer, int tag, std::span<const Span> parts) { post(peer, tag, parts, false); }
+  void send(int peer, int tag, Span bytes) { post(peer, tag, {&bytes, 1}, true); }
+  void receive(int peer, int tag, Span bytes) { post(peer, tag, {&bytes, 1}, false); }
 
   // Runs once everything has arrived, in the order given.
   void then(std::function<void()> step) { steps_.push_back(std::move(step)); }
@@ -47,8 +35,7 @@ class Exchange : public Transfer {
     int peer;
   };
 
-  void post(int peer, int tag, Span bytes, bool sending);
-  void post(int peer, int tag, std::span<const Span> parts, Parts layout, bool sending);
+  void post(int peer, int tag, std::span<const Span> parts, bool sending);
 
   Channel& channel_;
   std::vector<Posted> posted_;

@@ -34,15 +34,15 @@ void Link::close() {
   }
 }
 
-OperationPtr Link::send(int peer, int tag, Span bytes, std::shared_ptr<void> owner) {
-  OperationPtr operation(new Operation{bytes, std::move(owner)});
+OperationPtr Link::send(int peer, int tag, Pieces bytes, std::shared_ptr<void> owner) {
+  OperationPtr operation(new Operation{std::move(bytes), std::move(owner)});
   connections_[peer]->send(tag, operation);
   wake_if_needed(*connections_[peer]);
   return operation;
 }
 
-OperationPtr Link::receive(int peer, int tag, Span bytes, std::shared_ptr<void> owner) {
-  OperationPtr operation(new Operation{bytes, std::move(owner)});
+OperationPtr Link::receive(int peer, int tag, Pieces bytes, std::shared_ptr<void> owner) {
+  OperationPtr operation(new Operation{std::move(bytes), std::move(owner)});
   connections_[peer]->receive(tag, operation);
   wake_if_needed(*connections_[peer]);
   return operation;
@@ -50,7 +50,7 @@ OperationPtr Link::receive(int peer, int tag, Span bytes, std::shared_ptr<void> 
 
 bool Link::send_message(int peer, std::vector<std::byte> bytes) {
   const auto owner = std::make_shared<std::vector<std::byte>>(std::move(bytes));
-  const OperationPtr operation(new Operation{{owner->data(), std::ssize(*owner)}, owner});
+  const OperationPtr operation(new Operation{Pieces({owner->data(), std::ssize(*owner)}), owner});
   connections_[peer]->send_message(operation);
   wake_if_needed(*connections_[peer]);
   return operation->state != Operation::State::kFailed;

@@ -26,8 +26,8 @@ class Link {
   void close();
 
   // Those between two ranks under one tag are matched in order, and must be of equal size.
-  OperationPtr send(int peer, int tag, Span bytes, std::shared_ptr<void> owner);
-  OperationPtr receive(int peer, int tag, Span bytes, std::shared_ptr<void> owner);
+  OperationPtr send(int peer, int tag, Pieces bytes, std::shared_ptr<void> owner);
+  OperationPtr receive(int peer, int tag, Pieces bytes, std::shared_ptr<void> owner);
   // False if the peer is gone.
   bool send_message(int peer, std::vector<std::byte> bytes);
 

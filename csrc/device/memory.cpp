@@ -12,6 +12,14 @@
 
 namespace lazyshard {
 
+std::vector<int64_t> packed_offsets(const std::vector<int64_t>& sizes) {
+  std::vector<int64_t> offsets{0};
+  for (const int64_t size : sizes) {
+    offsets.push_back(offsets.back() + round_up(size, kPackAlignment));
+  }
+  return offsets;
+}
+
 Span span_of(const at::Tensor& tensor) {
   const auto* data = static_cast<const std::byte*>(tensor.const_data_ptr());
   return {const_cast<std::byte*>(data), static_cast<int64_t>(tensor.nbytes())};

@@ -21,6 +21,10 @@ constexpr int64_t round_up(int64_t value, int64_t step) { return (value + step -
 // less they could round otherwise than they do for a tensor from the allocator.
 inline int64_t alignment_on(c10::Device device) { return device.is_cpu() ? 64 : 256; }
 
+constexpr int64_t kPackAlignment = 16;
+// Offsets that lay parts of these sizes end to end. One more entry at the end is the total.
+std::vector<int64_t> packed_offsets(const std::vector<int64_t>& sizes);
+
 // The memory of a dense tensor. It does not count as a mutable access.
 Span span_of(const at::Tensor& tensor);
 

@@ -66,7 +66,7 @@ std::optional<at::Tensor> gather_to_workers(c10::ArrayRef<at::Tensor> round) {
       whole = worker == row.rank() ? gathered : whole;
     } else if (worker != row.rank()) {
       exchange.keep(shard.data());
-      exchange.send(worker, tags::kWork, std::array{span_of(shard.data())}, Parts::kScattered);
+      exchange.send(worker, tags::kWork, span_of(shard.data()));
     } else {
       exchange.keep(whole = allocate_elements(shard.layout.numel(), shard.dtype, at::kCPU, false));
       const auto place = [&](int rank) {
@@ -74,7 +74,7 @@ std::optional<at::Tensor> gather_to_workers(c10::ArrayRef<at::Tensor> round) {
       };
       copy_bytes(place(worker).data, span_of(shard.data()), at::kCPU);
       for (const int peer : row.peers()) {
-        exchange.receive(peer, tags::kWork, std::array{place(peer)}, Parts::kScattered);
+        exchange.receive(peer, tags::kWork, place(peer));
       }
     }
   }
@@ -111,11 +111,11 @@ std::vector<at::Tensor> scatter_from_workers(c10::ArrayRef<at::Tensor> round,
       exchange.keep(whole);
       for (const int peer : row.peers()) {
         const Span theirs = shard.part_of(span_of(whole).data, peer, shard.dtype);
-        exchange.send(peer, tags::kWork, std::array{theirs}, Parts::kScattered);
+        exchange.send(peer, tags::kWork, theirs);
       }
     } else {
       exchange.keep(part);
-      exchange.receive(worker, tags::kWork, std::array{span_of(part)}, Parts::kScattered);
+      exchange.receive(worker, tags::kWork, span_of(part));
       continue;
     }
     part.copy_(whole.narrow(0, layout.begin(row.rank()), part.numel()));

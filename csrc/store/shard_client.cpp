@@ -72,7 +72,7 @@ void ShardClient::request_parts(std::span<const ReadTarget> targets, Exchange& e
       // A request that nobody waits for could be heard after its tensors are gone.
       if (std::ranges::any_of(parts, &Span::size)) {
         channel_.post(peer, message);
-        exchange.receive(peer, request.tag, parts, Parts::kScattered);
+        exchange.receive(peer, request.tag, parts);
       }
     }
   });
@@ -94,7 +94,7 @@ int64_t ShardClient::request_ranges(StoredShard& shard, c10::ArrayRef<ElementRan
         places.push_back({host + place * shard.itemsize(), in_shard.length * shard.itemsize()});
       }
       channel_.post(peer, request.to_message());
-      exchange.receive(peer, request.tag, places, Parts::kScattered);
+      exchange.receive(peer, request.tag, places);
     }
   }
   return count;

@@ -129,7 +129,7 @@ void ShardServer::answer(const Pending& pending) {
       add(snapshot.data.narrow(0, begin, length));
     }
   }
-  reply.send(pending.reader, request.tag, parts, Parts::kScattered);
+  reply.send(pending.reader, request.tag, parts);
 }
 
 }  // namespace lazyshard

@@ -3,7 +3,7 @@
 #include <ATen/Dispatch.h>
 #include <ATen/OpMathType.h>
 
-#include "csrc/control/exchange.h"
+#include "csrc/device/memory.h"
 
 namespace lazyshard {
 namespace {

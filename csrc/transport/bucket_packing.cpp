@@ -1,7 +1,7 @@
 #include "csrc/transport/bucket_packing.h"
 
-#include "csrc/control/exchange.h"
 #include "csrc/device/fast_paths.h"
+#include "csrc/device/memory.h"
 
 namespace lazyshard {
 namespace {

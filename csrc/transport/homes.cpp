@@ -1,6 +1,6 @@
 #include "csrc/transport/homes.h"
 
-#include "csrc/control/exchange.h"
+#include "csrc/device/memory.h"
 
 namespace lazyshard {
 

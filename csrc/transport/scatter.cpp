@@ -24,10 +24,10 @@ void hand_out(Channel& channel, const std::vector<at::Tensor>& mine,
     return spans;
   };
   if (channel.rank() > 0) {
-    exchange.receive(0, tags::kSetup, spans_of(mine), Parts::kScattered);
+    exchange.receive(0, tags::kSetup, spans_of(mine));
   }
   for (int peer = 1; channel.rank() == 0 && peer < channel.size(); ++peer) {
-    exchange.send(peer, tags::kSetup, spans_of(parts_for(peer)), Parts::kScattered);
+    exchange.send(peer, tags::kSetup, spans_of(parts_for(peer)));
   }
   channel.await(exchange, kStarting);
 }

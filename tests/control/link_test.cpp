@@ -40,7 +40,15 @@ std::pair<Descriptor, Descriptor> socket_pair() {
   return {Descriptor(ends[0]), Descriptor(ends[1])};
 }
 
-Span span_over(std::vector<std::byte>& bytes) { return {bytes.data(), std::ssize(bytes)}; }
+// In pieces of up to `longest` bytes, some of them empty.
+Pieces cut(std::vector<std::byte>& bytes, int64_t longest, std::mt19937& random) {
+  std::vector<Span> spans;
+  for (int64_t begin = 0; begin < std::ssize(bytes); begin += spans.back().size) {
+    const auto size = static_cast<int64_t>(random() % (longest + 1));
+    spans.push_back({bytes.data() + begin, std::min(size, std::ssize(bytes) - begin)});
+  }
+  return Pieces(spans);
+}
 
 // Whether the other end closes without having said anything.
 bool is_dropped(const Descriptor& socket) {
@@ -51,7 +59,7 @@ bool is_dropped(const Descriptor& socket) {
 
 }  // namespace
 
-TEST(Link, MatchesSendsOfAnySizeInOrderWhicheverSideIsFirst) {
+TEST(Link, MatchesSendsOfAnySizeAndPiecesInOrderWhicheverSideIsFirst) {
   auto [left, right] = socket_pair();
   std::vector<std::vector<std::byte>> sent(200);
   std::vector<std::vector<std::byte>> received(sent.size());
@@ -59,19 +67,22 @@ TEST(Link, MatchesSendsOfAnySizeInOrderWhicheverSideIsFirst) {
   LinkEnd receiver(std::move(right));
   std::mt19937 random(0);
   for (size_t index = 0; index < sent.size(); ++index) {
-    sent[index].assign(1 + random() % (size_t{1} << (random() % 21)),
-                       static_cast<std::byte>(index));
+    sent[index].resize(1 + random() % (size_t{1} << (random() % 21)));
+    std::ranges::generate(sent[index],
+                          [next = index]() mutable { return std::byte(next++ % 251); });
     received[index].resize(sent[index].size());
   }
   std::vector<OperationPtr> sends;
   std::vector<OperationPtr> receives;
   while (sends.size() < sent.size() || receives.size() < sent.size()) {
     const bool sending = random() % 2 == 0;
+    const int64_t longest = int64_t{8} << (random() % 18);
     if (const size_t next = sends.size(); sending && next < sent.size()) {
-      sends.push_back(sender.link.send(0, next % 3, span_over(sent[next]), nullptr));
+      sends.push_back(sender.link.send(0, next % 3, cut(sent[next], longest, random), nullptr));
     }
     if (const size_t next = receives.size(); !sending && next < sent.size()) {
-      receives.push_back(receiver.link.receive(0, next % 3, span_over(received[next]), nullptr));
+      receives.push_back(
+          receiver.link.receive(0, next % 3, cut(received[next], longest, random), nullptr));
     }
   }
   for (size_t index = 0; index < sent.size(); ++index) {
@@ -93,7 +104,7 @@ TEST(Link, ClosesOnAFrameThatIsTooLongOrThatNobodyAskedFor) {
     auto [ours, theirs] = socket_pair();
     std::vector<std::byte> memory(8);
     LinkEnd end(std::move(ours));
-    const OperationPtr pending = end.link.receive(0, 5, span_over(memory), nullptr);
+    const OperationPtr pending = end.link.receive(0, 5, Pieces({memory.data(), 8}), nullptr);
     ASSERT_EQ(send(theirs.get(), &header, sizeof(header), 0), sizeof(header));
     EXPECT_EQ(end.wait(pending), State::kFailed);
     EXPECT_TRUE(is_dropped(theirs));

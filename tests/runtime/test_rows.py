@@ -1,6 +1,7 @@
 """Reads and gradients of only some rows: what moves, and that the values are the same."""
 
 import copy
+import itertools
 import random
 
 import pytest
@@ -178,6 +179,25 @@ def test_a_tables_gradient_takes_no_bucket():
                 backward(plain, seed)
             assert_close(gradients(model), gradients(plain))
         assert lazyshard.is_sharded(model.weight.grad) and lazyshard.stats(model).reductions == 0
+
+
+@on_ranks(2, ["c10d"])
+def test_the_lookups_of_a_tied_table_make_no_whole_gradient():
+    def run(model, head_comes_first, casts):
+        ids, x = torch.tensor([1, 5 + dist.get_rank(), 1]), torch.ones(2, WIDTH) / WIDTH
+        with torch.autocast("cpu", enabled=casts):
+            terms = [lambda: F.linear(x, model.weight).mean(), lambda: model(ids).square().sum()]
+            loss = sum(term() for term in terms[:: 1 if head_comes_first else -1])
+        with torch.profiler.profile() as profile:
+            loss.backward()
+        return "aten::embedding_dense_backward" in {event.name for event in profile.events()}
+
+    model, plain = twins(table())
+    for setting in itertools.product([False, True], repeat=2):
+        assert not run(model, *setting) or setting[1]
+        with averaging_by_hand([plain]):
+            assert run(plain, *setting)
+        assert_close(gradients(model), gradients(plain))
 
 
 @on_ranks(2, ["shm"])

@@ -75,7 +75,7 @@ BackwardPass::BackwardPass(std::shared_ptr<ShardingContext> context, const Backw
     if (leaf.shard && !leaf.local && leaf.variable.requires_grad() && leaf.variable.is_leaf()) {
       leaf.hook = std::make_unique<GradHook>(
           leaf.variable, [this, &leaf](const at::Tensor& grad) { arrive(leaf, grad); },
-          leaf.gradient.in_rows);
+          leaf.takes_rows);
     }
   }
 }

@@ -1,6 +1,6 @@
 #include "csrc/runtime/reduce/bucket_plan.h"
 
-#include "csrc/control/exchange.h"
+#include "csrc/device/memory.h"
 
 namespace lazyshard {
 

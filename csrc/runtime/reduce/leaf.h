@@ -25,6 +25,7 @@ struct Leaf {
   at::Tensor variable;  // Autograd's leaf: `tensor`, or its wrapper. See Note [Wrappers].
   ShardPtr shard;
   bool in_graph = false;
+  bool takes_rows = false;  // From its lookups. See Note [Row gradients].
 
   // What the ranks have agreed at the start.
   bool local = false;    // It is under no_sync.

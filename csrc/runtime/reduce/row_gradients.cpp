@@ -70,11 +70,12 @@ void propose_rows(Runtime& runtime, std::span<Leaf> leaves, const Nodes& graph) 
   struct Table {
     Leaf* leaf;
     int64_t room;  // For more elements of its gradient.
+    bool has_other_uses = false;
   };
   ska::flat_hash_map<const torch::autograd::Node*, Table> tables;  // By accumulator.
   for (Leaf& leaf : leaves) {
     if (may_go_in_rows(leaf)) {
-      leaf.gradient.in_rows = !leaf.gradient.awaited;
+      leaf.takes_rows = leaf.gradient.in_rows = !leaf.gradient.awaited;
       leaf.gradient.row_width = leaf.tensor.size(1);
       if (const auto accumulator = compat::existing_grad_accumulator(leaf.tensor);
           accumulator && accumulator->tensor_pre_hooks().empty()) {
@@ -85,9 +86,12 @@ void propose_rows(Runtime& runtime, std::span<Leaf> leaves, const Nodes& graph) 
   for (auto node = graph.begin(); !tables.empty() && node != graph.end(); ++node) {
     for (const torch::autograd::Edge& edge : (*node)->next_edges()) {
       if (const auto found = tables.find(edge.function.get()); found != tables.end()) {
-        auto& [leaf, room] = found->second;
-        room = compat::is_lookup(**node) ? room - compat::count_incoming_elements(**node) : -1;
-        leaf->gradient.in_rows = room >= 0;
+        auto& [leaf, room, has_other_uses] = found->second;
+        const bool is_lookup = compat::is_lookup(**node);
+        room -= is_lookup ? compat::count_incoming_elements(**node) : 0;
+        has_other_uses = has_other_uses || !is_lookup;
+        leaf->takes_rows = room >= 0;
+        leaf->gradient.in_rows = room >= 0 && !has_other_uses;
       }
     }
   }
@@ -139,11 +143,11 @@ void average_rows(Channel& channel, Gradient& gradient) {
       return std::array{bytes_of(some.numbers.data(), 8 * count),
                         bytes_of(some.values, count * row_bytes)};
     };
-    exchange.send(peer, tags::kReduce, spans_of(rows[peer]), Parts::kScattered);
+    exchange.send(peer, tags::kReduce, spans_of(rows[peer]));
     const auto count = static_cast<size_t>(got[peer]);
     rows[peer] = {{reinterpret_cast<const int64_t*>(room_in(exchange, 8 * got[peer])), count},
                   room_in(exchange, got[peer] * row_bytes)};
-    exchange.receive(peer, tags::kReduce, spans_of(rows[peer]), Parts::kScattered);
+    exchange.receive(peer, tags::kReduce, spans_of(rows[peer]));
   }
   channel.await(exchange, kAveragingRows);
 

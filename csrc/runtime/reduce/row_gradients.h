@@ -7,14 +7,15 @@
 // A large table that the graph only looks rows up in has a gradient that is mostly zeros. If that
 // is so on every rank, it gets no bucket. Its lookups' backward gives a sparse gradient wherever
 // nothing could see the difference, and at the end each rank sends its rows to their owners.
-// Whatever comes dense after all is late. This is for the CPU: on a device the host would have to
-// see the indices.
+// Whatever comes dense after all is late. A table that has other uses, as under a tied head, keeps
+// its bucket, and the sparse gradient saves it one whole copy. This is for the CPU: on a device the
+// host would have to see the indices.
 
 namespace lazyshard {
 
 struct Runtime;
 
-// Sets `gradient.in_rows` of the leaves for which this rank would go that way.
+// Sets `takes_rows` and `gradient.in_rows` of the leaves for which this rank would go that way.
 void propose_rows(Runtime& runtime, std::span<Leaf> leaves, const Nodes& graph);
 
 // Collective. Averages the ranks' `rows` into `out`, if that is defined.

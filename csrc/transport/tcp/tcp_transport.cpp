@@ -31,16 +31,16 @@ TransferPtr TcpTransport::offer_gather(Proposal proposal, const std::vector<Gath
       part.place_in(out, channel_.rank()).copy_(part.mine);
     }
   }
-  return offers_.propose(
-      proposal, kPatience, std::nullopt, [this, places = std::move(places), out] {
-        auto exchange = std::make_unique<Exchange>(channel_);
-        exchange->keep(out);
-        for (const int peer : channel_.peers()) {
-          exchange->receive(peer, tags::kGather, places[peer], Parts::kScattered);
-          exchange->send(peer, tags::kGather, places[channel_.rank()], Parts::kScattered);
-        }
-        return exchange;
-      });
+  return offers_.propose(proposal, kPatience, std::nullopt,
+                         [this, places = std::move(places), out] {
+                           auto exchange = std::make_unique<Exchange>(channel_);
+                           exchange->keep(out);
+                           for (const int peer : channel_.peers()) {
+                             exchange->receive(peer, tags::kGather, places[peer]);
+                             exchange->send(peer, tags::kGather, places[channel_.rank()]);
+                           }
+                           return exchange;
+                         });
 }
 
 TransferPtr TcpTransport::reduce_scatter(std::vector<GradSlice> slices) {
@@ -54,7 +54,7 @@ TransferPtr TcpTransport::reduce_scatter(std::vector<GradSlice> slices) {
     for (size_t index = 0; index < slices.size(); ++index) {
       parts.push_back({inboxes[peer] + offsets[index], slices[index].bytes_on(rank)});
     }
-    exchange->receive(peer, tags::kReduce, parts, Parts::kPacked);
+    exchange->receive(peer, tags::kReduce, parts);
   }
 
   int64_t zero_bytes = 0;
@@ -75,7 +75,7 @@ TransferPtr TcpTransport::reduce_scatter(std::vector<GradSlice> slices) {
       parts.push_back(slice.dense.defined() ? slice.dense_for(peer)
                                             : Span{zeros, slice.bytes_on(peer)});
     }
-    exchange->send(peer, tags::kReduce, parts, Parts::kScattered);
+    exchange->send(peer, tags::kReduce, parts);
   }
 
   exchange->then([slices = std::move(slices), offsets, inboxes, rank] {
