@@ -9,13 +9,15 @@ namespace lazyshard {
 namespace {
 
 // Each pass reads two sources, since a peer's bytes come from another core's cache and two streams
-// of misses overlap. The last pass also writes, so two ranks need only that one.
+// of misses overlap. The last pass also writes, so two ranks need only that one. A branch inside a
+// loop would keep it from being vectorized.
 template <typename Sent, typename T>
 void average_elements(T* out, int64_t count, std::span<const std::byte* const> sources,
                       bool accumulate) {
   using Sum = std::common_type_t<at::opmath_type<Sent>, at::opmath_type<T>>;
   constexpr int64_t kBlock = 512;  // The sums stay in the first-level cache.
   static const std::array<Sent, kBlock> zeros{};
+  static const std::array<Sum, kBlock> no_sums{};
   const Sum scale = Sum(1) / static_cast<Sum>(sources.size());
   std::array<Sum, kBlock> sums;
   for (int64_t first = 0; first < count; first += kBlock) {
@@ -24,21 +26,26 @@ void average_elements(T* out, int64_t count, std::span<const std::byte* const> s
       const bool has_values = rank < sources.size() && sources[rank] != nullptr;
       return has_values ? reinterpret_cast<const Sent*>(sources[rank]) + first : zeros.data();
     };
-    std::fill_n(sums.begin(), length, Sum(0));
+    T* results = out + first;
     for (size_t rank = 0; rank < sources.size(); rank += 2) {
+      const Sum* earlier = rank == 0 ? no_sums.data() : sums.data();
       const Sent* a = block_of(rank);
       const Sent* b = block_of(rank + 1);
-      const auto sum_at = [&](int64_t index) {
-        return sums[index] + static_cast<Sum>(a[index]) + static_cast<Sum>(b[index]);
+      const auto sum_at = [=](int64_t index) {
+        return earlier[index] + static_cast<Sum>(a[index]) + static_cast<Sum>(b[index]);
       };
-      const bool is_last = rank + 2 >= sources.size();
-      for (int64_t index = 0; !is_last && index < length; ++index) {
-        sums[index] = sum_at(index);
-      }
-      for (int64_t index = 0; is_last && index < length; ++index) {
-        const Sum mean = sum_at(index) * scale;
-        T& result = out[first + index];
-        result = static_cast<T>(accumulate ? static_cast<Sum>(result) + mean : mean);
+      if (rank + 2 < sources.size()) {
+        for (int64_t index = 0; index < length; ++index) {
+          sums[index] = sum_at(index);
+        }
+      } else if (accumulate) {
+        for (int64_t index = 0; index < length; ++index) {
+          results[index] = static_cast<T>(static_cast<Sum>(results[index]) + sum_at(index) * scale);
+        }
+      } else {
+        for (int64_t index = 0; index < length; ++index) {
+          results[index] = static_cast<T>(sum_at(index) * scale);
+        }
       }
     }
   }
