@@ -15,7 +15,7 @@ from lazyshard._core.tensor import is_sharded
 
 
 def is_wrapper(value: object) -> bool:
-    return hasattr(type(value), "__tensor_flatten__")
+    return isinstance(value, Tensor) and hasattr(value, "__tensor_flatten__")
 
 
 def children_of(wrapper: Any) -> dict[str, Tensor]:

@@ -18,6 +18,7 @@ import torch.distributed as dist
 
 import lazyshard
 from lazyshard.check import _devices, _memory
+from lazyshard.check._gpt import GPT
 from lazyshard.check._job import CPU, Failed, Job, TimedOut
 from lazyshard.check._systems import System
 from lazyshard.check._workload import Workload
@@ -71,6 +72,8 @@ def _steps_on_the_host(system: System, workload: Workload) -> Iterator[None]:
     importlib.import_module(system.package)  # The baseline includes the imports, the model's too.
     with torch.device("meta"):
         workload.model()
+    if workload.is_compiled:  # And the compiler's.
+        torch.compile(GPT(1, 64, 8, 4))(torch.zeros(1, 4, dtype=torch.long)).sum().backward()
     _memory.free_at_once()
     yield
     step = system.make_step(workload)

@@ -12,8 +12,6 @@ import lazyshard
 from lazyshard.check import _devices
 from lazyshard.check._workload import Workload
 
-LEARNING_RATE = 1e-4
-
 Step = Callable[[], float]  # Returns the loss.
 
 
@@ -46,18 +44,18 @@ def _lazyshard(model: nn.Module, _: Workload) -> nn.Module:
 
 
 def make_step(wrap: Callable[[nn.Module, Workload], nn.Module], workload: Workload) -> Step:
-    """Every system uses fused AdamW, which is the fastest."""
     loss_of = workload.loss_function(dist.get_rank())
     model = wrap(workload.model().to(_devices.current()), workload)
+    forward = torch.compile(model) if workload.is_compiled else model
     if not workload.train:
-        return torch.no_grad()(lambda: loss_of(model).item())
-    parameters = list(model.parameters())
-    optimizer = torch.optim.AdamW(parameters, lr=LEARNING_RATE, fused=True)
+        return torch.no_grad()(lambda: loss_of(forward).item())
+    parameters, optimizers = list(model.parameters()), workload.optimizers(model)
 
     def step() -> float:
-        loss = loss_of(model)
+        loss = loss_of(forward)
         loss.backward()
-        optimizer.step()
+        for optimizer in optimizers:
+            optimizer.step()
         for parameter in parameters:
             parameter.grad = None
         return loss.item()

@@ -7,6 +7,7 @@ draws its own reads, forwards, frees and delays, and its own graph for each back
 import copy
 import random
 import time
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -15,6 +16,7 @@ from ranks import rank_device
 from torch import nn
 
 import lazyshard
+from lazyshard._patches import graph_cuts
 
 WIDTH = 7
 
@@ -26,6 +28,7 @@ class Program:
         self.optimizer = torch.optim.SGD(
             model.parameters(), lr=0.05, momentum=0.5, foreach=seed % 2 == 0
         )
+        self.muon = torch.optim.Muon([layer.weight for layer in model], lr=0.02)
         self.orderly = self.together.random() < 0.5  # Most forwards then follow the plan.
         self.kept, self.seen = [], []
 
@@ -37,10 +40,13 @@ class Program:
         if not self.orderly or self.alone.random() < 0.15:
             layers = self.alone.choices(layers, k=self.alone.randrange(len(layers) + 2))
         h = torch.full((2, WIDTH), self.alone.random(), requires_grad=True).to(rank_device())
+        return self.forward(layers, h).square().mean()
+
+    def forward(self, layers, h):
         for layer in layers:
             h = torch.tanh(layer(h))
             self.dawdle(0.03)
-        return h.square().mean()
+        return h
 
     def dawdle(self, chance):
         pause = self.alone.choice(
@@ -78,6 +84,15 @@ class Program:
     def step(self):
         self.optimizer.step()
 
+    def step_matrices(self):
+        """Muon iterates in bfloat16, where a last bit of a gradient would show."""
+        generator = torch.Generator().manual_seed(self.together.randrange(1000))
+        for layer in self.model:
+            values = torch.randn(WIDTH, WIDTH, generator=generator).to(rank_device())
+            if layer.weight.grad is not None:
+                layer.weight.grad.copy_(values)
+        self.muon.step()
+
     def train(self):
         self.backward()
         self.step()
@@ -111,7 +126,8 @@ class Program:
 
     def actions(self):
         together = [self.train] * 3 + [self.backward, self.step, self.zero_grad, self.clip]
-        return together + [self.write, self.write, self.write_in_scope, self.barrier]
+        together += [self.write, self.write, self.write_in_scope, self.barrier]
+        return together + [self.step_matrices]
 
     def run(self):
         alone = [self.read, self.read, self.evaluate, self.keep, self.free]
@@ -123,7 +139,23 @@ class Program:
         return self.seen + [p.detach().clone() for p in self.model.parameters()]
 
 
-def check_programs(seeds):
+def through(layers, h):
+    for layer in layers:
+        h = torch.tanh(layer(h))
+    return h
+
+
+class CompiledProgram(Program):
+    """A forward through all the layers, in any order, is one graph that is cut at each."""
+
+    def forward(self, layers, h):
+        if not self.sharded or not len(set(layers)) == len(layers) == len(self.model):
+            return through(layers, h)
+        with mock.patch.object(graph_cuts, "_SMALLEST_PIECE", 1):
+            return torch.compile(through, fullgraph=True, dynamic=False)(layers, h)
+
+
+def check_programs(seeds, kind=Program):
     """Returns how many values it compared."""
     compared = 0
     for seed in seeds:
@@ -135,8 +167,8 @@ def check_programs(seeds):
             copy.deepcopy(plain), max_gathered_bytes=[None, 400, 1500][seed % 3]
         )
         with averaging_by_hand([plain]):
-            expected = Program(seed, plain, sharded=False).run()
-        actual = Program(seed, sharded, sharded=True).run()
+            expected = kind(seed, plain, sharded=False).run()
+        actual = kind(seed, sharded, sharded=True).run()
         torch.testing.assert_close(
             actual,
             expected,

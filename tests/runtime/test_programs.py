@@ -1,7 +1,11 @@
+from unittest import mock
+
 import pytest
+import torch
 from ranks import DEVICE_TRANSPORTS, Ranks
 
-from runtime.programs import check_programs
+from lazyshard._patches import graph_cuts
+from runtime.programs import CompiledProgram, check_programs
 from runtime.wild_programs import judge_wild_programs
 
 in_parts = pytest.mark.parametrize(
@@ -20,6 +24,21 @@ in_parts = pytest.mark.parametrize(
 def test_random_programs_give_the_unsharded_answer(world, size, transport, part):
     seeds = [10_000 * size + index for index in part]
     assert all(world(size).run(check_programs, seeds, transport=transport))
+
+
+def count_pieces_in(seeds):
+    with mock.patch.object(graph_cuts, "_compile_pieces", wraps=graph_cuts._compile_pieces) as spy:
+        torch.compiler.reset()
+        assert check_programs(seeds, CompiledProgram)
+    torch.compiler.reset()
+    return [len(set(call.args[2].values())) for call in spy.call_args_list]
+
+
+@pytest.mark.extra
+def test_they_do_with_a_compiled_forward(world, transport):
+    seeds = range(30_002, 30_050, 4)  # Each has four layers.
+    for pieces in world(3).run(count_pieces_in, seeds, transport=transport, seconds=300):
+        assert pieces and min(pieces) > 2
 
 
 @pytest.mark.parametrize("size", [2, 3])

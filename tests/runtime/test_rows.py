@@ -247,7 +247,8 @@ def run_program(model, seed, no_sync):
     draw = lambda: torch.tensor(alone.choices(range(ROWS), k=alone.choice([2, 30, 2000])))
     look_up = lambda: model(draw().to(weight.device)).tanh().mean()
     seed_of_loss = lambda: torch.ones((), requires_grad=True).to(weight.device)
-    terms = [look_up] * 6 + [lambda: weight[alone.randrange(ROWS)].sum()]
+    tied_head = lambda: F.linear(model(draw()[:2].to(weight.device)), weight).tanh().mean()
+    terms = [look_up] * 6 + [lambda: weight[alone.randrange(ROWS)].sum(), tied_head]
 
     def loss():
         total = sum((term() for term in alone.choices(terms, k=alone.randrange(3))), seed_of_loss())

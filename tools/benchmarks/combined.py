@@ -21,8 +21,8 @@ import lazyshard
 from benchmarks.workloads import SYNTHETIC
 from lazyshard.check import _devices
 from lazyshard.check._race import Race, as_table
-from lazyshard.check._systems import LEARNING_RATE, Step, System, blocks_of
-from lazyshard.check._workload import Workload
+from lazyshard.check._systems import Step, System, blocks_of
+from lazyshard.check._workload import LEARNING_RATE, Workload
 
 Prepare = Callable[[nn.Module, list[nn.Module]], DeviceMesh]  # Returns what to shard over.
 RANK = 8  # Of the adapters.

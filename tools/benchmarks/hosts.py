@@ -11,6 +11,7 @@ import argparse
 import contextlib
 import ctypes
 import functools
+import itertools
 import os
 import shutil
 import subprocess
@@ -28,7 +29,8 @@ from torch import nn
 import lazyshard
 from lazyshard.check._job import Job
 
-LAYERS, WIDTH = 12, 128
+WIDTH = 128
+LAYERS = 12, 48
 COMPUTE = 2, 4  # S over C.
 
 
@@ -77,9 +79,9 @@ def enter_host(prefix: str, rank: int) -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = f"near{rank}"
 
 
-def train(sharded: bool) -> Iterator[tuple[list[float], float, list[float]]]:
+def train(layers: int, sharded: bool) -> Iterator[tuple[list[float], float, list[float]]]:
     torch.manual_seed(0)
-    model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(LAYERS)))
+    model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(layers)))
     pause = 0.0
 
     def compute(_module: nn.Module, _inputs: Any, output: torch.Tensor) -> None:
@@ -111,7 +113,7 @@ def train(sharded: bool) -> Iterator[tuple[list[float], float, list[float]]]:
     alone = best_step()
     both = []
     for multiple in COMPUTE:
-        pause = multiple * alone / (3 * LAYERS) if sharded else 0
+        pause = multiple * alone / (3 * layers) if sharded else 0
         both.append(best_step())
     yield losses, alone, both
 
@@ -147,19 +149,24 @@ def main() -> None:
     delay, prefix = parser.parse_args().delay, f"lazyshard{os.getpid()}"
     if missing := [name for name in ("ip", "vde_switch", "wirefilter") if not shutil.which(name)]:
         parser.error(f"{missing[0]} is missing. Install iproute2, vde-switch and vde-wirefilter.")
-    for hosts in 2, 4:
-        with Job(hosts, train, False) as job:
+    for hosts, layers in itertools.product((2, 4), LAYERS):
+        with Job(hosts, train, layers, False) as job:
             expected = job.advance()
         with (
             network(prefix, hosts, delay),
-            Job(hosts, train, True, enter_host=functools.partial(enter_host, prefix)) as job,
+            Job(
+                hosts, train, layers, True, enter_host=functools.partial(enter_host, prefix)
+            ) as job,
         ):
             actual = job.advance(timeout=300)
         error = max(
             abs(a - b) for got, want in zip(actual, expected) for a, b in zip(got[0], want[0])
         )
         _, alone, both = actual[0]
-        print(f"{hosts} hosts: losses within {error:.1e} of DDP's; C = {1e3 * alone:.0f} ms")
+        print(
+            f"{hosts} hosts, {layers} layers: losses within {error:.1e} of DDP's; "
+            f"C = {1e3 * alone:.0f} ms"
+        )
         for multiple, seconds in zip(COMPUTE, both):
             print(
                 f"  S = {1e3 * multiple * alone:.0f} ms, T = {1e3 * seconds:.0f} ms: "

@@ -5,7 +5,9 @@ Exits with 1 if lazyshard fails, or disagrees with DDP on the loss.
 
 import argparse
 import dataclasses
+import itertools
 import math
+import statistics
 import sys
 from pathlib import Path
 
@@ -14,27 +16,46 @@ from benchmarks.workloads import SYNTHETIC, WORKLOADS, floor_mb
 from lazyshard.check import _devices
 from lazyshard.check._race import Race, Result, as_table
 
+Results = dict[str, Result]
 
-def race_on(name: str, args: argparse.Namespace) -> dict[str, Result]:
+
+def race_on(name: str, args: argparse.Namespace) -> list[Results]:
+    """Each run's. Memory is measured in the last."""
     workload = WORKLOADS[name]
     workload = dataclasses.replace(workload, rounds=args.rounds or workload.rounds)
-    race = Race({name: SYSTEMS[name] for name in args.systems}, workload, args.world, args.device)
-    if args.only != "memory":
+    systems = {name: SYSTEMS[name] for name in args.systems}
+    races = [Race(systems, workload, args.world, args.device) for _ in range(args.runs)]
+    for race in () if args.only == "memory" else races:
         race.measure_time()
     if args.only != "time":
-        race.measure_memory()
+        races[-1].measure_memory()
     floor = floor_mb(workload, args.world)
     print(f"\n{name}, {args.world} ranks on {args.device}; memory floor {floor:.0f} MB")
-    print(as_table(race.results), flush=True)
-    return race.results
+    print(as_table(races[-1].results), flush=True)
+    return [race.results for race in races]
 
 
-def plot(races: dict[str, dict[str, Result]], path: Path) -> None:
+def best_of(results: Results, *systems: str) -> float:
+    steps = (results[system].seconds for system in systems if system in results)
+    return min(itertools.chain(*steps), default=math.nan)
+
+
+def show_ratios(runs: list[Results]) -> None:
+    for slow, fast in (["fsdp1", "fsdp2"], "lazyshard-c10d"), (["lazyshard"], "ddp"):
+        ratios = [best_of(results, *slow) / best_of(results, fast) for results in runs]
+        if not any(map(math.isnan, ratios)):
+            spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
+            print(f"{' or '.join(slow)} / {fast}: {statistics.median(ratios):.2f} ({spread})")
+
+
+def plot(races: dict[str, Results], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(3 * len(races), 3.4), layout="constrained")
+    columns = min(len(races), 4)
+    rows = math.ceil(len(races) / columns)
+    figure = Figure(figsize=(3 * columns, 3.2 * rows), layout="constrained")
     for axes, (name, results) in zip(
-        figure.subplots(1, len(races), squeeze=False)[0], races.items()
+        figure.subplots(rows, columns, squeeze=False).flat, races.items()
     ):
         for (system, result), marker in zip(results.items(), "os^vD*P"):
             axes.scatter(
@@ -62,6 +83,7 @@ def main() -> int:
     )
     parser.add_argument("--world", type=int, default=2)
     parser.add_argument("--rounds", type=int, help="in place of the workload's own number")
+    parser.add_argument("--runs", type=int, default=1, help="gives the median ratio of so many")
     parser.add_argument("--only", choices=["time", "memory"])
     parser.add_argument(
         "--plot", type=Path, help="also draw time against memory, to this image file"
@@ -72,12 +94,15 @@ def main() -> int:
         args.device = _devices.parse(args.device)
     except ValueError as error:
         parser.error(str(error))
-    races = {name: race_on(name, args) for name in args.workload}
+    races = {}
+    for name in args.workload:
+        races[name] = race_on(name, args)
+        show_ratios(races[name])
     if args.plot:
-        plot(races, args.plot)
+        plot({name: runs[-1] for name, runs in races.items()}, args.plot)
     return any(
         result.error or abs(result.loss / results.get("ddp", result).loss - 1) > 1e-3
-        for results in races.values()
+        for results in itertools.chain(*races.values())
         for system, result in results.items()
         if system.startswith("lazyshard")
     )

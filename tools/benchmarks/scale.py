@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -55,12 +56,30 @@ def steady_traffic() -> Iterator[dict[str, int]]:
     yield {name: min(after[name] - before[name] for before, after in steps) for name in COUNTS}
 
 
+def ring_bytes() -> Iterator[int]:
+    """All the shared memory on the host, when the model is next to nothing."""
+    model = lazyshard.shard(nn.Linear(1, 1), transport="shm")
+    model(torch.ones(1)).backward()
+    sizes = {}
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        if "memfd:lazyshard" in line:
+            addresses, _, _, _, inode, *_ = line.split()
+            begin, end = (int(address, 16) for address in addresses.split("-"))
+            sizes[inode] = end - begin
+    yield sum(sizes.values())
+
+
 def main() -> None:
     print(f"{'ranks':10}" + "".join(f"{name:>18}" for name in COUNTS) + "   a step, busiest rank")
     for world in 2, 4, 8, 16:
         with Job(world, steady_traffic) as job:
             ranks = job.advance()
         print(f"{world:<10}" + "".join(f"{max(r[name] for r in ranks):18}" for name in COUNTS))
+
+    print(f"\n{'ranks':10}MB of shm's rings, for the host")
+    for world in 2, 4, 8, 16:
+        with Job(world, ring_bytes) as job:
+            print(f"{world:<10}{job.advance()[0] / 2**20:.1f}", flush=True)
 
     print()
     print(f"{'transport':10}{'shard ms':>22}{'step ms':>22}   at 1,000 and 10,000 tensors")

@@ -9,8 +9,8 @@ from torch import nn
 
 import lazyshard
 from lazyshard.check import _devices, _systems
-from lazyshard.check._systems import LEARNING_RATE, Step, System
-from lazyshard.check._workload import Workload
+from lazyshard.check._systems import Step, System
+from lazyshard.check._workload import Workload, adamw
 
 
 def _local(model: nn.Module, _: Workload) -> nn.Module:
@@ -22,6 +22,7 @@ def _fsdp1(model: nn.Module, workload: Workload) -> nn.Module:
     from torch.distributed import fsdp
 
     policy = fsdp.wrap.ModuleWrapPolicy({type(_systems.blocks_of(model, workload)[0])})
+    # It flattens the parameters, so a matrix optimizer finds no matrix.
     return fsdp.FullyShardedDataParallel(
         model, auto_wrap_policy=policy, device_id=_devices.current()
     )
@@ -43,9 +44,7 @@ def _zero3_step(workload: Workload) -> Step:
     }
     model, train = workload.model().to(_devices.current()), workload.train
     loss_of = workload.loss_function(dist.get_rank())
-    optimizer = (
-        torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE, fused=True) if train else None
-    )
+    optimizer = adamw(model.parameters()) if train else None
     engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
 
     def step() -> float:
