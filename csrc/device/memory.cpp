@@ -5,6 +5,7 @@
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/mul.h>
 #include <c10/util/env.h>
+#include <sys/mman.h>
 
 #include <cstring>
 
@@ -37,6 +38,18 @@ at::Tensor allocate_elements(int64_t count, c10::ScalarType dtype, c10::Device d
                              bool offloaded) {
   const at::TensorOptions options(dtype);
   return at::empty({count}, offloaded ? options.pinned_memory(true) : options.device(device));
+}
+
+at::Tensor allocate_zeros(int64_t count, c10::ScalarType dtype) {
+  const auto size = static_cast<size_t>(std::max<int64_t>(count * size_of(dtype), 1));
+  void* data = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  TORCH_CHECK_WITH(OutOfMemoryError, data != MAP_FAILED, "lazyshard: can't allocate memory: ", size,
+                   " bytes on the host.");
+  madvise(data, size, MADV_HUGEPAGE);  // Small pages take longer to fault in than to use.
+  return at::for_blob(data, {count})
+      .deleter([size](void* pages) { munmap(pages, size); })
+      .options(at::TensorOptions(dtype))
+      .make_tensor();
 }
 
 bool poisons_buffers() {

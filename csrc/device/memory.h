@@ -38,6 +38,8 @@ at::Tensor allocate_pinned(int64_t size);
 // A flat tensor for `device`: there, or pinned on the host if it is `offloaded`.
 at::Tensor allocate_elements(int64_t count, c10::ScalarType dtype, c10::Device device,
                              bool offloaded);
+// On the host. Fresh pages are zero already, so this writes none of them.
+at::Tensor allocate_zeros(int64_t count, c10::ScalarType dtype);
 
 // With LAZYSHARD_POISON set, as in the tests, fills a buffer that is being given up with NaNs, so
 // that a stale read cannot go unnoticed.

@@ -96,8 +96,10 @@ void Reducer::finish() {
 
 void Reducer::allocate_out(Gradient& gradient) const {
   if (const Shard& shard = *gradient.parameter; !gradient.out.defined() && !given_up_) {
-    gradient.out = allocate_elements(shard.layout.length(channel_.rank()), gradient.dtype,
-                                     shard.device, shard.offloaded);
+    const int64_t count = shard.layout.length(channel_.rank());
+    gradient.out = gradient.in_rows
+                       ? allocate_zeros(count, gradient.dtype)
+                       : allocate_elements(count, gradient.dtype, shard.device, shard.offloaded);
   }
 }
 

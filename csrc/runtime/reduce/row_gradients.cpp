@@ -152,9 +152,6 @@ void average_rows(Channel& channel, Gradient& gradient) {
   channel.await(exchange, kAveragingRows);
 
   if (gradient.out.defined()) {
-    if (!gradient.accumulate) {
-      gradient.out.zero_();
-    }
     for (const SomeRows& some : rows) {
       add_rows(gradient.out, table.layout.begin(channel.rank()), some, gradient.row_width,
                channel.size());

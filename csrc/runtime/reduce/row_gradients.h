@@ -18,7 +18,7 @@ struct Runtime;
 // Sets `takes_rows` and `gradient.in_rows` of the leaves for which this rank would go that way.
 void propose_rows(Runtime& runtime, std::span<Leaf> leaves, const Nodes& graph);
 
-// Collective. Averages the ranks' `rows` into `out`, if that is defined.
+// Collective. Adds the average of the ranks' `rows` to `out`, if that is defined.
 void average_rows(Channel& channel, Gradient& gradient);
 
 }  // namespace lazyshard
