@@ -180,14 +180,18 @@ void run_embedding_backward(const Call& call) {
   const std::optional<size_t> sparse = call.rule.find("sparse");
   const at::Tensor grad = call.argument(0).toTensor();
   const at::Tensor indices = call.argument(1).toTensor();
-  if (sparse && !call.named("scale_grad_by_freq").toBool() && is_ordinary(grad) &&
-      indices.dim() > 0 && GradHook::wants_rows()) {
-    // The result is made of views of these, which the rest of the backward may write to.
-    call.argument(0) = grad.clone(at::MemoryFormat::Contiguous);
-    call.argument(1) = indices.clone();
-    call.argument(*sparse) = true;
+  const bool may_be_sparse = sparse && !call.named("scale_grad_by_freq").toBool() &&
+                             is_ordinary(grad) && indices.dim() > 0;
+  at::Tensor* sum = may_be_sparse ? GradHook::find_sum_of_rows() : nullptr;
+  if (sum == nullptr) {
+    return call.run();
   }
+  // The result is made of views of these, which the rest of the backward may write to.
+  call.argument(0) = grad.clone(at::MemoryFormat::Contiguous);
+  call.argument(1) = indices.clone();
+  call.argument(*sparse) = true;
   call.run();
+  add_gradient(*sum, std::exchange(call.results()[0], at::Tensor()).toTensor());
 }
 
 }  // namespace lazyshard

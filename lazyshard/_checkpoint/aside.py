@@ -45,6 +45,7 @@ class _InStore(Aside):
         store = dist.group.WORLD.get_group_store()
         self._store = cast(Any, dist.PrefixStore(f"lazyshard save {token}", store))
         self._store.append("members", f"{self.rank} ")
+        self._store.check(["members"])  # An append alone waits for no answer.
         ranks.first_text("")
 
     @functools.cached_property

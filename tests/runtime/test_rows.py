@@ -194,9 +194,24 @@ def test_the_lookups_of_a_tied_table_make_no_whole_gradient():
 
     model, plain = twins(table())
     for setting in itertools.product([False, True], repeat=2):
-        assert not run(model, *setting) or setting[1]
+        assert not run(model, *setting)
         with averaging_by_hand([plain]):
             assert run(plain, *setting)
+        assert_close(gradients(model), gradients(plain))
+
+
+@on_ranks(2, ["shm"])
+def test_they_add_up_with_any_other_gradient():
+    ids = torch.full([100], 7)
+    others = [
+        lambda w: w.sum(),  # In bfloat16, beside this no single lookup's term would count.
+        lambda w: w.sgn().sum(),
+        lambda w: w.gather(0, ids[None, :WIDTH], sparse_grad=True).sum(),
+    ]
+    for dtype, other in itertools.product([torch.bfloat16, torch.float32], others):
+        model, plain = twins(nn.Embedding(2 * ROWS, WIDTH, dtype=dtype))
+        for table in model, plain:
+            (table(ids).sum() / 512 + other(table.weight)).backward()
         assert_close(gradients(model), gradients(plain))
 
 

@@ -11,7 +11,7 @@ import statistics
 import sys
 from pathlib import Path
 
-from benchmarks.systems import SYSTEMS
+from benchmarks.systems import SYSTEMS, can_run
 from benchmarks.workloads import SYNTHETIC, WORKLOADS, floor_mb
 from lazyshard.check import _devices
 from lazyshard.check._race import Race, Result, as_table
@@ -23,7 +23,7 @@ def race_on(name: str, args: argparse.Namespace) -> list[Results]:
     """Each run's. Memory is measured in the last."""
     workload = WORKLOADS[name]
     workload = dataclasses.replace(workload, rounds=args.rounds or workload.rounds)
-    systems = {name: SYSTEMS[name] for name in args.systems}
+    systems = {system: SYSTEMS[system] for system in args.systems if can_run(system, name)}
     races = [Race(systems, workload, args.world, args.device) for _ in range(args.runs)]
     for race in () if args.only == "memory" else races:
         race.measure_time()
@@ -57,18 +57,22 @@ def plot(races: dict[str, Results], path: Path) -> None:
     for axes, (name, results) in zip(
         figure.subplots(rows, columns, squeeze=False).flat, races.items()
     ):
-        for (system, result), marker in zip(results.items(), "os^vD*P"):
+        for system, result in results.items():
+            index = list(SYSTEMS).index(system)
             axes.scatter(
                 result.peak_mb,
                 1e3 * min(result.seconds, default=math.nan),
-                marker=marker,
+                marker="*sPo^vD"[index],
+                color=f"C{index}",
                 s=70,
                 label=system,
             )
         axes.set(title=name, xlabel="peak MB a rank", ylabel="best step, ms")
         axes.margins(0.15)
         axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=len(SYSTEMS))
+    figure.legend(
+        *figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=len(SYSTEMS)
+    )
     figure.savefig(path, dpi=90)
 
 

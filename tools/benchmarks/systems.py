@@ -22,7 +22,6 @@ def _fsdp1(model: nn.Module, workload: Workload) -> nn.Module:
     from torch.distributed import fsdp
 
     policy = fsdp.wrap.ModuleWrapPolicy({type(_systems.blocks_of(model, workload)[0])})
-    # It flattens the parameters, so a matrix optimizer finds no matrix.
     return fsdp.FullyShardedDataParallel(
         model, auto_wrap_policy=policy, device_id=_devices.current()
     )
@@ -65,3 +64,8 @@ SYSTEMS = {
     **_systems.SYSTEMS,
     "lazyshard-c10d": System(partial(_systems.make_step, _over_c10d), "lazyshard"),
 }
+
+
+def can_run(system: str, workload: str) -> bool:
+    """FSDP1 and ZeRO-3 leave Muon no matrices, and ZeRO-3 compiles in a way of its own."""
+    return system not in {"muon": ["fsdp1", "zero3"], "compiled": ["zero3"]}.get(workload, [])

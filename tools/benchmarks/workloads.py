@@ -93,7 +93,7 @@ def muon_and_adamw(model: nn.Module) -> list[torch.optim.Optimizer]:
     others: list[Tensor] = []
     for name, parameter in model.named_parameters():
         (matrices if "blocks." in name and parameter.dim() == 2 else others).append(parameter)
-    return [adamw(others), *([torch.optim.Muon(matrices, lr=1e-3)] if matrices else [])]
+    return [adamw(others), torch.optim.Muon(matrices, lr=1e-3)]
 
 
 TABLE_ROWS = 2**18

@@ -21,8 +21,12 @@ class GradHook::Hook : public autograd::FunctionPreHook {
       const NoDispatchGuard hidden;
       add_gradient(narrow, grads[0]);
     }
-    if (narrow.defined() || grads[0].defined()) {
-      receiver_(narrow.defined() ? narrow : grads[0]);
+    at::Tensor grad = narrow.defined() ? narrow : grads[0];
+    if (rows.defined()) {
+      grad = sum_of(std::exchange(rows, {}), grad);
+    }
+    if (grad.defined()) {
+      receiver_(grad);
     }
     return {at::Tensor()};
   }
@@ -30,8 +34,20 @@ class GradHook::Hook : public autograd::FunctionPreHook {
   at::Tensor handed_over;
   StreamUses streams;
   bool takes_rows = false;
+  at::Tensor rows;
 
  private:
+  // The rows add up among themselves first, as in their dense gradient.
+  static at::Tensor sum_of(const at::Tensor& rows, const at::Tensor& other) {
+    if (!other.defined()) {
+      return rows;
+    }
+    const NoDispatchGuard hidden;
+    return rows.to_dense()
+        .to(c10::promoteTypes(rows.scalar_type(), other.scalar_type()))
+        .add_(other);
+  }
+
   Receiver receiver_;
 };
 
@@ -59,14 +75,14 @@ GradHook::Hook* GradHook::find_unwatched(autograd::Node& accumulator) {
   return is_watched ? nullptr : dynamic_cast<Hook*>(hooks.front().get());
 }
 
-bool GradHook::wants_rows() {
+at::Tensor* GradHook::find_sum_of_rows() {
   const auto node = autograd::get_current_node();
   if (!node || compat::has_dispatch_mode() || autograd::AnomalyMode::is_enabled() ||
       !compat::is_lookup(*node) || !node->post_hooks().empty() || !node->next_edge(0).function) {
-    return false;
+    return nullptr;
   }
-  const Hook* hook = find_unwatched(*node->next_edge(0).function);
-  return hook != nullptr && hook->takes_rows && !hook->handed_over.defined();
+  Hook* hook = find_unwatched(*node->next_edge(0).function);
+  return hook != nullptr && hook->takes_rows ? &hook->rows : nullptr;
 }
 
 bool GradHook::hand_over(autograd::Node& accumulator, const at::Tensor& grad) {

@@ -18,9 +18,9 @@ class GradHook {
   // Gives a gradient to the GradHook of `accumulator`, if it has one and nothing else would have
   // seen the gradient on its way there. Autograd would first widen it to the leaf's dtype.
   static bool hand_over(torch::autograd::Node& accumulator, const at::Tensor& grad);
-  // Whether this thread is running a lookup's backward for such a hook, which would rather have a
-  // sparse gradient. See Note [Row gradients].
-  static bool wants_rows();
+  // If this thread is running a lookup's backward for such a hook, and that takes rows, the sparse
+  // tensor to add them to. See Note [Row gradients].
+  static at::Tensor* find_sum_of_rows();
 
  private:
   class Hook;

@@ -5,7 +5,7 @@
 
 // Note [Row gradients]
 // A large table that the graph only looks rows up in has a gradient that is mostly zeros. If that
-// is so on every rank, it gets no bucket. Its lookups' backward gives a sparse gradient wherever
+// is so on every rank, it gets no bucket. Its lookups hand sparse gradients past autograd wherever
 // nothing could see the difference, and at the end each rank sends its rows to their owners.
 // Whatever comes dense after all is late. A table that has other uses, as under a tied head, keeps
 // its bucket, and the sparse gradient saves it one whole copy. This is for the CPU: on a device the
