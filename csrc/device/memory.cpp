@@ -6,6 +6,7 @@
 #include <ATen/ops/mul.h>
 #include <c10/util/env.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <cstring>
 
@@ -50,6 +51,13 @@ at::Tensor allocate_zeros(int64_t count, c10::ScalarType dtype) {
       .deleter([size](void* pages) { munmap(pages, size); })
       .options(at::TensorOptions(dtype))
       .make_tensor();
+}
+
+void prefault([[maybe_unused]] Span memory) {
+#ifdef MADV_POPULATE_WRITE  // Only a hint: older kernels refuse it.
+  const auto before = reinterpret_cast<uintptr_t>(memory.data) % getpagesize();
+  madvise(memory.data - before, memory.size + before, MADV_POPULATE_WRITE);
+#endif
 }
 
 bool poisons_buffers() {

@@ -10,8 +10,10 @@ void Lease::copy_out() {
   if (!is_copy_) {
     const NoDispatchGuard hidden;
     const OnSideStream on_side(Side::kSave, data_.device(), written_);
-    data_ = allocate_elements(data_.numel(), data_.scalar_type(), at::kCPU, /*offloaded=*/false)
-                .copy_(data_);
+    const at::Tensor copy =
+        allocate_elements(data_.numel(), data_.scalar_type(), at::kCPU, /*offloaded=*/false);
+    prefault(span_of(copy));
+    data_ = copy.copy_(data_);
     is_copy_ = true;
   }
 }
