@@ -58,8 +58,10 @@ def stalls(system: str, folder: str) -> Iterator[dict[str, float]]:
     state = [t for p in model.parameters() for t in (p, *optimizer.state[p].values()) if t.dim()]
     own: Any = lazyshard.local_shard if system != "fsdp2" else lambda t: t.to_local()
     copies = [own(tensor).detach().clone() for tensor in state]
+    # A job saves in one way or the other, and a save leaves the kernel work to do.
+    blocking = statistics.median(seconds_of(lambda: save(False))[0] for _ in range(3))
     while True:
-        times = {"blocking": seconds_of(lambda: save(False))[0]}
+        times = {"blocking": blocking}
         times["copy"] = seconds_of(lambda: [tensor.clone() for tensor in copies])[0]
         times["step"] = min(seconds_of(step)[0] for _ in range(2))
         times["call"], future = seconds_of(lambda: save(True))
