@@ -20,7 +20,6 @@ def test_the_private_trainer_methods_are_still_there(folder):
     assert private == {
         "create_accelerator_and_postprocess",
         "_move_model_to_device",
-        "_save",
         "_save_optimizer_and_scheduler",
         "_load_optimizer_and_scheduler",
     }

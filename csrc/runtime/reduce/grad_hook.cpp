@@ -21,11 +21,11 @@ class GradHook::Hook : public autograd::FunctionPreHook {
       const NoDispatchGuard hidden;
       add_gradient(narrow, grads[0]);
     }
-    at::Tensor grad = narrow.defined() ? narrow : grads[0];
+    // Not a second reference, which would change the ops that a mode sees.
+    const at::Tensor& grad = narrow.defined() ? narrow : grads[0];
     if (rows.defined()) {
-      grad = sum_of(std::exchange(rows, {}), grad);
-    }
-    if (grad.defined()) {
+      receiver_(sum_of(std::exchange(rows, {}), grad));
+    } else if (grad.defined()) {
       receiver_(grad);
     }
     return {at::Tensor()};
