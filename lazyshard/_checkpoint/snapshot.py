@@ -162,8 +162,8 @@ class Snapshot:
         plans, metadata = create_default_global_save_plan([writer.prepare_local_plan(plan)])
         results = writer.write_data(writer.prepare_global_plan(plans)[0], _Planner(resolve)).wait()
         metadata.planner_data = {key: self._paths[key] for key in metadata.state_dict_metadata}
-        writer.finish(metadata, [results])
-        return metadata
+        writer.finish(metadata, [results])  # Some releases complete only a copy of it.
+        return dcp.FileSystemReader(folder).read_metadata()
 
     def _data_of(self, index: Any) -> Any:
         if index.fqn in self._whole:
