@@ -29,12 +29,12 @@ std::shared_ptr<Lease> close_lease(int64_t number) {
 }
 
 std::shared_ptr<ShardingContext> context_numbered(int64_t number) {
+  std::shared_ptr<ShardingContext> found;
   for (const auto& context : working_contexts(Fault::kLoss)) {
-    if (reinterpret_cast<intptr_t>(context.get()) == number) {
-      return context;
-    }
+    found = reinterpret_cast<intptr_t>(context.get()) == number ? context : found;
   }
-  TORCH_CHECK_WITH(DistError, false, "lazyshard: the ranks of a background save have parted.");
+  TORCH_CHECK_WITH(DistError, found, "lazyshard: the ranks of a background save have parted.");
+  return found;
 }
 
 }  // namespace

@@ -101,11 +101,16 @@ void ShardStore::add(const StoredShardPtr& shard, bool temporary, std::string_vi
 
 void ShardStore::begin_write(StoredShards shards, std::string_view op, bool in_place,
                              const OperandHashes& operands) {
-  const uint64_t op_hash = hash_text(op);
-  DeviceHash device_hash = copy_to_host(op, operands);
   for (StoredShard* shard : shards) {
     copy_leases_out(*shard);
   }
+  begin_version(shards, op, in_place, operands);
+}
+
+void ShardStore::begin_version(StoredShards shards, std::string_view op, bool in_place,
+                               const OperandHashes& operands) {
+  const uint64_t op_hash = hash_text(op);
+  DeviceHash device_hash = copy_to_host(op, operands);
   std::unique_lock lock(mutex_);
   std::vector<at::Tensor> copies = copy_before_write(shards, in_place, lock);
   if (!shards.empty()) {

@@ -39,6 +39,9 @@ class ShardStore final : public WriteLog {
   // Between these two calls the shards' data may be written. `op` must outlive the epoch.
   void begin_write(StoredShards shards, std::string_view op, bool in_place,
                    const OperandHashes& operands = OperandHashes());
+  // The same for a write that has been made already, after copy_leases_out.
+  void begin_version(StoredShards shards, std::string_view op, bool in_place,
+                     const OperandHashes& operands = OperandHashes());
   void end_write(StoredShards shards);
   // Between them: the write has raised an error, perhaps on this rank alone.
   void fail_write(StoredShards shards);

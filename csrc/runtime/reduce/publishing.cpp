@@ -53,7 +53,7 @@ void end_accumulating(Runtime& runtime, Leaves leaves) {
   }
   if (!shards.empty()) {
     const std::lock_guard held(runtime.lock);
-    runtime.store.begin_write(shards, kBackward, /*in_place=*/true);
+    runtime.store.begin_version(shards, kBackward, /*in_place=*/true);
     runtime.end_write(shards);
     for (const ShardPtr& shard : ended) {
       shard->average.sum = AverageState::Sum::kNone;
