@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from cases.common import seeded
 from dispatch.test_modes import OpLog
+from parallel.common import assert_same_ops
 from parity import averaging_by_hand
 from ranks import rank_device
 from torch import nn
@@ -249,7 +250,8 @@ def check_optimizer_under_a_mode(name):
             Run(model, getattr(optim, name)).train()
         return log.ops
 
-    assert ops(lazyshard.shard(Model(0))) == ops(Model(0))
+    ops(Model(0))  # torchao works out its table of codes once.
+    assert_same_ops(ops(lazyshard.shard(Model(0))), ops(Model(0)))
 
 
 @each_optimizer
