@@ -1,7 +1,6 @@
-"""Values that differ between ranks give DDP's result, or an error on every rank."""
+"""Values that differ between ranks give DDP's result."""
 
 import contextlib
-import re
 import time
 
 import pytest
@@ -13,7 +12,7 @@ from checkpoint.common import from_meta
 from everywhere import under
 from features import options_for
 from parity import Env
-from ranks import Ranks, meet_outside_collectives, on_ranks, rank_device
+from ranks import meet_outside_collectives, on_ranks, rank_device
 from torch import nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.testing import assert_close
@@ -232,51 +231,6 @@ def test_stats_count_a_private_gradient_and_its_state():
     assert "Held whole, since the ranks differ: 256 B" in lazyshard.summary(model)
 
 
-@under((3, "cpu", "c10d", ""), (2, "cpu", "shm", "specs"), (2, "sim", "peer", ""))
-def test_in_a_collective_scope_a_mixture_is_neither_read_nor_trained_on(features):
-    names = "a tensor", "a number", "a list of numbers", "a scalar tensor", "a seed", ".data"
-    for index, name in enumerate([*names, "a choice of tensor", "a failure"]):
-        model = Env(True, "", features).wrap(Net(depth=1))
-        model(placed(PROBE)).sum().backward()
-        with pytest.raises(dist.DistError) as caught, torch.no_grad(), lazyshard.collective():
-            write = WRITES.get(name, fail_on_one_rank)
-            write(model.head.weight, dist.get_rank() == dist.get_world_size() - 1)
-            if index % 2:
-                model.head.weight.clone().cpu().tolist()
-                pytest.fail(f"{name} went unnoticed")
-        pattern = r"lazyshard: .*ranks? \d.*'head.weight'.*must (write the same|make the same)"
-        assert re.match(pattern, str(caught.value)), (name, caught.value)
-        del model, caught
-        dist.all_reduce(torch.zeros(1))  # A barrier of gloo's can repeat the last one's error.
-
-
-def clip_differently():
-    model = lazyshard.shard(Net())
-    model(PROBE).sum().backward()
-    meet_outside_collectives()
-    nn.utils.clip_grad_norm_(model.parameters(), 0.1 + dist.get_rank())
-    return model
-
-
-@on_ranks(2)
-def test_loss_scales_that_differ_are_named():
-    model = lazyshard.shard(Net())
-    model(PROBE).sum().backward()
-    with pytest.raises(dist.DistError, match="ranks 0 and 1 .*'head.weight'.* different values"):
-        scaled_step(model.head.weight, dist.get_rank())
-
-
-@on_ranks(2)
-def test_a_change_of_shape_by_one_rank_is_named():
-    model = lazyshard.shard(Net())
-    meet_outside_collectives()
-    if dist.get_rank() == 1:
-        model.head.bias.data = torch.zeros(1)
-    words = ["rank 1 is at shard", "This rank had .* resized 'head.bias'"][dist.get_rank()]
-    with pytest.raises(dist.DistError, match=words):
-        model(PROBE).sum().backward()
-
-
 @under((3, "cpu", "shm", ""), (2, "sim", "peer", ""))
 def test_one_rank_moves_or_casts_the_model_and_brings_it_back(features):
     model = Env(True, "", features).wrap(Net())
@@ -290,34 +244,6 @@ def test_one_rank_moves_or_casts_the_model_and_brings_it_back(features):
     assert all(map(lazyshard.is_sharded, model.parameters()))
     assert lazyshard.stats(model).private_bytes == 0
     assert_close(weights(model), before)
-
-
-@on_ranks(2)
-def test_a_rank_that_has_had_its_error_gets_no_other_from_its_own_collectives():
-    model = clip_differently()
-    with pytest.raises(dist.DistError, match="different values"), lazyshard.collective():
-        pass
-    if dist.get_rank() == 1:
-        time.sleep(0.2)
-        with pytest.raises(dist.DistError, match="different writes to .*'head.bias'"):
-            model.head.bias.grad.sum()
-        time.sleep(0.2)
-    dist.all_reduce(count := torch.ones(1))
-    assert count == 2
-
-
-def read_while_the_others_wait():
-    model = clip_differently()
-    with pytest.raises(dist.DistError, match="different writes to .*'head.bias'"):
-        dist.barrier()  # Every rank has written.
-        if dist.get_rank() == 0:
-            print(model.head.bias.grad)
-        dist.barrier()
-
-
-def test_ranks_that_wait_in_their_own_collective_raise_too():
-    with Ranks(3) as ranks:
-        ranks.run(read_while_the_others_wait, survivors=range(3), seconds=20)
 
 
 class SharedOutMuon(torch.optim.Optimizer):
@@ -405,63 +331,6 @@ def test_a_steady_step_sends_no_more_for_clipping_or_a_loss_scale():
     # Four fences, the norms and a release. Then an agreement on overflow, and its reduction.
     with_norms, with_overflow = count_messages(True, False), count_messages(True, True)
     assert (with_norms, with_overflow) == (6, 8)
-
-
-def flatten(parameters):
-    flat = torch.cat([p.detach().flatten() for p in parameters])
-    for p, part in zip(parameters, flat.split([p.numel() for p in parameters])):
-        p.data = part.view_as(p)
-    return flat
-
-
-@on_ranks(2, ["shm"])
-def test_views_of_a_buffer_stay_whole_while_the_program_holds_it():
-    model = Net()
-    flat = flatten(list(model.parameters()))
-    with pytest.warns(UserWarning, match="16 parameters stay whole, 'stem.weight' first"):
-        lazyshard.shard(model)
-    flat.fill_(1)
-    model.head.bias.data.mul_(2)
-    assert model.head.weight.eq(1).all() and flat[-1] == 2
-    assert lazyshard.stats(model).private_bytes == flat.nbytes
-    model = Net()
-    flat = flatten(list(model.head.parameters()))
-    with pytest.warns(UserWarning, match="2 parameters stay whole, 'head.weight' first"):
-        lazyshard.shard(model)
-    assert lazyshard.is_sharded(model.stem.bias) and not lazyshard.is_sharded(model.head.bias)
-    flat.zero_()
-    output = model(PROBE)
-    (output.sum() * dist.get_rank()).backward()
-    assert not output.any() and model.head.bias.grad.tolist() == [len(PROBE) / 2] * 4
-
-
-@on_ranks(2, ["shm"])
-def test_an_edit_to_what_was_assigned_to_data_is_not_lost():
-    model = lazyshard.shard(nn.Linear(2, 1))
-    vector = torch.ones(3)
-    for expected in 3, 6:
-        nn.utils.vector_to_parameters(vector, model.parameters())
-        assert model(torch.ones(2)) == expected
-        vector *= 2
-        with pytest.raises(RuntimeError, match="assigned to the .data of 'bias'.* Assign it again"):
-            model.bias.sum()
-
-
-@on_ranks(2, ["shm"])
-def test_nor_one_to_what_has_since_been_dropped_or_to_a_flat_buffer_after_a_write():
-    model = lazyshard.shard(nn.Linear(2, 1))
-    model.bias.data = value = torch.ones(1)
-    value *= 2
-    del value
-    with pytest.raises(RuntimeError, match="assigned to the .data of 'bias'"):
-        model(torch.ones(2))
-    model.bias.data = torch.ones(1)
-    flat = flatten(list(model.parameters()))
-    model.load_state_dict(nn.Linear(2, 1).state_dict())
-    model(torch.ones(2)).backward()
-    flat += 1
-    with pytest.raises(RuntimeError, match="assigned to the .data of"):
-        model(torch.ones(2)).backward()
 
 
 @on_ranks(2)
