@@ -37,6 +37,7 @@ class CountingKernel final : public c10::OperatorKernel {
     }
     op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kCountingKey),
                        stack);
+    call.reset();
     if (is_real && async_) {
       after_collective(*group, rule_.name, blocks,
                        waits_on_host(*group, keys) ? work_in(stack->back()) : nullptr);

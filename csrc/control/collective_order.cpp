@@ -4,6 +4,7 @@
 
 #include "csrc/compat/c10d.h"
 #include "csrc/process/fork.h"
+#include "csrc/process/gil.h"
 
 namespace lazyshard {
 namespace {
@@ -28,6 +29,15 @@ bool is_member(const std::string& group) {
   }
 }
 
+// One without a future, such as gloo's reduce-scatter, only wraps a wait for others.
+bool can_be_failed(c10d::Work& work) {
+  try {
+    return static_cast<bool>(work.getFuture());
+  } catch (const std::exception&) {
+    return false;
+  }
+}
+
 }  // namespace
 
 CollectiveOrder::CollectiveOrder(WriteLog& log) : log_(log) {
@@ -42,9 +52,9 @@ CollectiveOrder::~CollectiveOrder() {
 
 void CollectiveOrder::note(const std::string& group, std::string_view op, bool blocks,
                            const c10::intrusive_ptr<c10d::Work>& work) {
-  bool watched = false;
-  std::string error;
-  std::vector<std::optional<Blocked>> earlier;  // Freed once the lock is released.
+  const bool can_wait = blocks && work && can_be_failed(*work);
+  bool waits = false;
+  bool is_broken = false;
   {
     const std::lock_guard lock(orders().mutex);
     for (CollectiveOrder* order : orders().live) {
@@ -52,42 +62,56 @@ void CollectiveOrder::note(const std::string& group, std::string_view op, bool b
       ++counts.all;
       if (order->fence_thread_ == std::this_thread::get_id()) {
         ++counts.of_fence_thread;
-        if (blocks && !order->untold_.empty()) {
-          error = std::exchange(order->untold_, {});
-          order->told_ = true;
-        } else if (blocks) {
-          earlier.push_back(std::exchange(order->blocked_, Blocked{group, op, work}));
-          watched = true;
+        if (blocks) {
+          order->blocked_ = Blocked{group, op, can_wait ? work : nullptr};
+          is_broken = is_broken || !order->untold_.empty();
+          waits = static_cast<bool>(work);
         }
       }
     }
   }
+  if (!waits && !is_broken) {
+    return;
+  }
+  // The backend may end the work after break_rule has, and wipe the error out. So only this thread
+  // knows whether the program is given it.
+  std::exception_ptr failure;
   try {
-    if (watched && work) {  // It holds the program's tensors, so it is let go as soon as it ends.
-      work->getFuture()->addCallback([ended = work.get()](auto&) { note_end(ended); },
-                                     /*uses_future=*/false);
+    if (can_wait && !is_broken) {
+      const WithoutGil released;
+      work->wait(kNoTimeout);
     }
-  } catch (const std::exception&) {  // A backend need not have futures.
-    note_end(work.get());
+  } catch (...) {
+    failure = std::current_exception();
+  }
+  note_end();
+  if (failure) {
+    std::rethrow_exception(failure);
+  }
+}
+
+// Throws the error that this thread has yet to be given, if any.
+void CollectiveOrder::note_end() {
+  std::string error;
+  {
+    const std::lock_guard lock(orders().mutex);
+    for (CollectiveOrder* order : orders().live) {
+      if (order->fence_thread_ == std::this_thread::get_id()) {
+        order->blocked_.reset();
+        if (!order->untold_.empty()) {
+          error = std::exchange(order->untold_, {});
+          order->told_ = true;
+        }
+      }
+    }
   }
   TORCH_CHECK_WITH(DistError, error.empty(), error);
 }
 
-// Its caller holds `work`, so this frees nothing.
-void CollectiveOrder::note_end(const c10d::Work* work) {
-  const std::lock_guard lock(orders().mutex);
-  for (CollectiveOrder* order : orders().live) {
-    if (order->blocked_ && order->blocked_->work.get() == work) {
-      order->blocked_.reset();
-    }
-  }
-}
-
 void CollectiveOrder::reach_fence(std::string_view topic) {
-  std::optional<Blocked> earlier;
   const std::lock_guard lock(orders().mutex);
   fence_ = topic;
-  earlier.swap(blocked_);
+  blocked_.reset();
 }
 
 void CollectiveOrder::pass_fence() {
@@ -170,7 +194,6 @@ void CollectiveOrder::break_rule(const std::string& error, bool again) {
     if (!told_ || again) {
       blocked.swap(blocked_);
     }
-    told_ = told_ || (blocked && blocked->work);
     untold_ = told_ ? "" : error;
   }
   if (blocked && blocked->work) {

@@ -31,7 +31,7 @@ class CollectiveOrder {
   CollectiveOrder& operator=(const CollectiveOrder&) = delete;
 
   // Tells every context that this thread has started `op`, which must be a lasting string. `work`
-  // is null if the wait is a stream's and not the host's.
+  // is null if the wait is a stream's and not the host's. If `op` blocks, this makes that wait.
   static void note(const std::string& group, std::string_view op, bool blocks,
                    const c10::intrusive_ptr<c10d::Work>& work);
 
@@ -74,7 +74,7 @@ class CollectiveOrder {
     c10::intrusive_ptr<c10d::Work> work;
   };
 
-  static void note_end(const c10d::Work* work);
+  static void note_end();
 
   WriteLog& log_;
   int64_t fences_ = 0;
