@@ -1,7 +1,5 @@
 #include "csrc/control/agreement.h"
 
-#include <cstring>
-
 #include "csrc/control/exchange.h"
 
 namespace lazyshard {
@@ -56,11 +54,11 @@ void all_reduce_at_top(Channel& channel, int roots, Span mine, Combine combine,
 
 }  // namespace
 
-int tree_parent(int rank) { return (rank - 1) / 2; }
+int tree_parent(int rank) { return std::max(rank / 2 - 1, 0); }
 
 std::vector<int> tree_children(int rank, int size) {
   std::vector<int> children;
-  for (int child = 2 * rank + 1; child < std::min(size, 2 * rank + 3); ++child) {
+  for (int child = rank == 0 ? 1 : 2 * rank + 2; child < std::min(size, 2 * rank + 4); ++child) {
     children.push_back(child);
   }
   return children;
@@ -118,7 +116,8 @@ std::string first_text_aside(Channel& channel, int64_t series, std::string text)
   const auto deadline = std::chrono::steady_clock::now() + channel.timeout();
   const auto pass = [&](int peer, bool sends) {
     const at::Tensor buffer = allocate_bytes(kLongest, at::kCPU);
-    std::memcpy(span_of(buffer).data, text.data(), kLongest);
+    copy_bytes(span_of(buffer).data, {reinterpret_cast<std::byte*>(text.data()), kLongest},
+               at::kCPU);
     Exchange exchange(channel);
     exchange.keep(buffer);
     sends ? exchange.send(peer, tag, span_of(buffer))

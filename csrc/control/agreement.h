@@ -11,6 +11,7 @@
 
 namespace lazyshard {
 
+// Each rank has up to three neighbours, so the first has three children and the others two.
 int tree_parent(int rank);
 std::vector<int> tree_children(int rank, int size);
 

@@ -12,12 +12,13 @@ constexpr int kAgreement = 1;
 constexpr int kSetup = 2;
 constexpr int kReduce = 3;
 constexpr int kReceipt = 4;
-constexpr int kGather = 5;
-constexpr int kWork = 6;
+constexpr int kWork = 5;
 constexpr int kFirstAside = 1 << 23;
 constexpr int kAsides = 1 << 23;
 constexpr int kFirstReply = 1 << 24;
 constexpr int kReplies = 1 << 24;
+// Of an offered gather. Its commit tells each rank that the others' receives are posted.
+constexpr Tag of_gather(uint64_t subject) { return -1 - static_cast<Tag>(subject >> 1U); }
 }  // namespace tags
 
 // The ranks along one dimension of the mesh, and the messages among them. The watchdog and the

@@ -36,10 +36,10 @@ bool deliver(std::span<const std::byte> data, Operation& receive) {
 
 }  // namespace
 
-void Connection::send(int tag, const OperationPtr& operation) {
+void Connection::send(Tag tag, const OperationPtr& operation) {
   const int64_t size = operation->bytes.size();
   const std::lock_guard lock(mutex_);
-  if (size > kMaxEagerBytes && !closed_) {
+  if (needs_ready(tag, size) && !closed_) {
     if (!take_oldest(early_readies_, key_of(tag, size))) {
       waiting_sends_.emplace(key_of(tag, size), operation);
       return;
@@ -55,7 +55,7 @@ void Connection::send_message(const OperationPtr& operation) {
   enqueue({Kind::kMessage, 0, operation->bytes.size()}, operation);
 }
 
-void Connection::receive(int tag, const OperationPtr& operation) {
+void Connection::receive(Tag tag, const OperationPtr& operation) {
   const int64_t size = operation->bytes.size();
   const std::lock_guard lock(mutex_);
   if (const auto data = take_oldest(early_data_, key_of(tag, size))) {
@@ -65,9 +65,16 @@ void Connection::receive(int tag, const OperationPtr& operation) {
     end_operation(*operation, Operation::State::kFailed);
   } else {
     receives_.emplace(key_of(tag, size), operation);
-    if (size > kMaxEagerBytes) {
+    if (needs_ready(tag, size)) {
       enqueue({Kind::kReady, tag, size}, nullptr);
     }
+  }
+}
+
+void Connection::cancel(const OperationPtr& receive) {
+  const std::lock_guard lock(mutex_);
+  if (std::erase_if(receives_, [&](const auto& entry) { return entry.second == receive; }) > 0) {
+    end_operation(*receive, Operation::State::kFailed);
   }
 }
 
@@ -108,7 +115,7 @@ void Connection::flush() {
 
 void Connection::read(const OnMessage& on_message) {
   drained_ = false;
-  while (!closed_ && fill(unfilled_)) {
+  while (!closed_ && fill()) {
     if (!std::exchange(has_header_, true)) {
       if (!begin_frame()) {
         return close();
@@ -129,17 +136,18 @@ void Connection::expect_header() {
   unfilled_ = Pieces({reinterpret_cast<std::byte*>(&header_), sizeof(header_)});
 }
 
-// True once `room` is full. Closes the connection at its end.
-bool Connection::fill(Pieces& room) {
-  for (unread_ = room.fill_from(unread_); room.size() > 0; unread_ = room.fill_from(unread_)) {
+// True once nothing is unfilled. Closes the connection at its end.
+bool Connection::fill() {
+  for (unread_ = unfilled_.fill_from(unread_); unfilled_.size() > 0;
+       unread_ = unfilled_.fill_from(unread_)) {
     if (drained_) {
       return false;
     }
     int64_t count = 0;
-    if (room.size() >= kReadAheadBytes) {
-      count =
-          room.pass_to([&](msghdr* message) { return recvmsg(socket(), message, MSG_DONTWAIT); });
-      drained_ = room.size() > 0;
+    if (unfilled_.size() >= kReadAheadBytes) {
+      count = unfilled_.pass_to(
+          [&](msghdr* message) { return recvmsg(socket(), message, MSG_DONTWAIT); });
+      drained_ = unfilled_.size() > 0;
     } else {
       inbox_.resize(kReadAheadBytes);
       count = recv(socket(), inbox_.data(), kReadAheadBytes, MSG_DONTWAIT);
@@ -159,7 +167,7 @@ bool Connection::begin_frame() {
   const auto [kind, tag, size] = header_;
   short_payload_.clear();
   if (kind == Kind::kReady) {
-    return size > kMaxEagerBytes;
+    return needs_ready(tag, size);
   }
   if (kind == Kind::kData && size > kMaxEagerBytes) {
     const std::lock_guard lock(mutex_);

@@ -16,9 +16,12 @@
 //   data      Fills the oldest receive with its tag, and must have that receive's size. Short data
 //             is sent at once, and kept until its receive is posted.
 //   ready     A long receive has been posted. Long data waits for this, and then goes straight from
-//             the sender's memory to the receiver's.
+//             the sender's memory to the receiver's. Under a negative tag there is none: the sender
+//             knows by other means that the receive is there.
 
 namespace lazyshard {
+
+using Tag = int64_t;
 
 // One send or receive.
 struct Operation {
@@ -40,8 +43,11 @@ class Connection {
   explicit Connection(Descriptor socket) : socket_(std::move(socket)) { expect_header(); }
 
   // For any thread. On a closed connection an operation fails at once.
-  void send(int tag, const OperationPtr& operation);
-  void receive(int tag, const OperationPtr& operation);
+  void send(Tag tag, const OperationPtr& operation);
+  void receive(Tag tag, const OperationPtr& operation);
+  // Fails a receive for which nothing will be sent. Only under a negative tag does that leave no
+  // trace.
+  void cancel(const OperationPtr& receive);
   void send_message(const OperationPtr& operation);
   // Whether frames are waiting for room in the socket.
   bool has_backlog() const { return has_backlog_; }
@@ -57,10 +63,10 @@ class Connection {
   void close();
 
  private:
-  enum class Kind : int32_t { kMessage, kData, kReady };
+  enum class Kind : int64_t { kMessage, kData, kReady };
   struct Header {
     Kind kind;
-    int32_t tag;
+    Tag tag;
     int64_t size;
   };
   struct Frame {
@@ -69,14 +75,15 @@ class Connection {
     Pieces unsent{};
   };
   // Short and long data overtake one another, so they are matched apart.
-  using Key = std::pair<int, bool>;
+  using Key = std::pair<Tag, bool>;
   template <typename T>
   using Queues = std::multimap<Key, T>;  // Equal keys stay in their order.
 
-  static Key key_of(int tag, int64_t size) { return {tag, size > kMaxEagerBytes}; }
+  static Key key_of(Tag tag, int64_t size) { return {tag, size > kMaxEagerBytes}; }
+  static bool needs_ready(Tag tag, int64_t size) { return tag >= 0 && size > kMaxEagerBytes; }
   void enqueue(Header header, OperationPtr payload);
   void flush();
-  bool fill(Pieces& room);
+  bool fill();
   void expect_header();
   bool begin_frame();
   bool end_frame(const OnMessage& on_message);

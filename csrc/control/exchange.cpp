@@ -7,7 +7,7 @@ std::byte* Exchange::scratch(int64_t size) {
   return span_of(memory_->back()).data;
 }
 
-void Exchange::post(int peer, int tag, std::span<const Span> parts, bool sending) {
+void Exchange::post(int peer, Tag tag, std::span<const Span> parts, bool sending) {
   Pieces bytes(parts);
   if (bytes.size() == 0) {
     return;
@@ -17,6 +17,12 @@ void Exchange::post(int peer, int tag, std::span<const Span> parts, bool sending
   posted_.push_back({(channel_.link_.*start)(peer, tag, std::move(bytes), memory_), peer});
   if (posted_.back().operation->state == Operation::State::kFailed) {
     channel_.watchdog().fail_for_loss_of(channel_.global_rank(peer));
+  }
+}
+
+void Exchange::cancel() {
+  for (const auto& [operation, peer] : std::exchange(posted_, {})) {
+    channel_.link_.cancel(peer, operation);
   }
 }
 

@@ -18,10 +18,13 @@ class Exchange : public Transfer {
   std::byte* scratch(int64_t size);
 
   // Each side may have the bytes in any parts, but in all as many as the other has.
-  void send(int peer, int tag, std::span<const Span> parts) { post(peer, tag, parts, true); }
-  void receive(int peer, int tag, std::span<const Span> parts) { post(peer, tag, parts, false); }
-  void send(int peer, int tag, Span bytes) { post(peer, tag, {&bytes, 1}, true); }
-  void receive(int peer, int tag, Span bytes) { post(peer, tag, {&bytes, 1}, false); }
+  void send(int peer, Tag tag, std::span<const Span> parts) { post(peer, tag, parts, true); }
+  void receive(int peer, Tag tag, std::span<const Span> parts) { post(peer, tag, parts, false); }
+  void send(int peer, Tag tag, Span bytes) { post(peer, tag, {&bytes, 1}, true); }
+  void receive(int peer, Tag tag, Span bytes) { post(peer, tag, {&bytes, 1}, false); }
+
+  // Takes back its receives. See Connection::cancel.
+  void cancel();
 
   // Runs once everything has arrived, in the order given.
   void then(std::function<void()> step) { steps_.push_back(std::move(step)); }
@@ -35,7 +38,7 @@ class Exchange : public Transfer {
     int peer;
   };
 
-  void post(int peer, int tag, std::span<const Span> parts, bool sending);
+  void post(int peer, Tag tag, std::span<const Span> parts, bool sending);
 
   Channel& channel_;
   std::vector<Posted> posted_;

@@ -34,14 +34,14 @@ void Link::close() {
   }
 }
 
-OperationPtr Link::send(int peer, int tag, Pieces bytes, std::shared_ptr<void> owner) {
+OperationPtr Link::send(int peer, Tag tag, Pieces bytes, std::shared_ptr<void> owner) {
   OperationPtr operation(new Operation{std::move(bytes), std::move(owner)});
   connections_[peer]->send(tag, operation);
   wake_if_needed(*connections_[peer]);
   return operation;
 }
 
-OperationPtr Link::receive(int peer, int tag, Pieces bytes, std::shared_ptr<void> owner) {
+OperationPtr Link::receive(int peer, Tag tag, Pieces bytes, std::shared_ptr<void> owner) {
   OperationPtr operation(new Operation{std::move(bytes), std::move(owner)});
   connections_[peer]->receive(tag, operation);
   wake_if_needed(*connections_[peer]);

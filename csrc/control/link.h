@@ -26,8 +26,9 @@ class Link {
   void close();
 
   // Those between two ranks under one tag are matched in order, and must be of equal size.
-  OperationPtr send(int peer, int tag, Pieces bytes, std::shared_ptr<void> owner);
-  OperationPtr receive(int peer, int tag, Pieces bytes, std::shared_ptr<void> owner);
+  OperationPtr send(int peer, Tag tag, Pieces bytes, std::shared_ptr<void> owner);
+  OperationPtr receive(int peer, Tag tag, Pieces bytes, std::shared_ptr<void> owner);
+  void cancel(int peer, const OperationPtr& receive) { connections_[peer]->cancel(receive); }
   // False if the peer is gone.
   bool send_message(int peer, std::vector<std::byte> bytes);
 

@@ -10,8 +10,8 @@ namespace lazyshard {
 // The ranks that must make an offer.
 enum class Among : uint8_t { kRow, kMesh };
 
-// One rank's node of the tree in which offers meet. See Note [Offers]. A rank sends at most one
-// message up and four down for each step. Its owner's lock guards it.
+// One rank's node of the tree in which offers meet. See Note [Offers]. A rank sends at most
+// three messages along each dimension for each step. Its owner's lock guards it.
 //
 // The row's first rank decides, and every rank of the row hears its decisions in one order. For an
 // offer among the whole mesh, those first ranks are a tree in turn.

@@ -34,6 +34,7 @@ struct Offers::Offer {
   std::optional<std::chrono::milliseconds> patience;  // Without any, it is never declined.
   Launch launch;                                      // It holds the operands.
   int64_t weight = 0;
+  std::function<void()> undo{};
 
   State state = State::kHeldBack;
   OfferTree::Window window{};
@@ -128,10 +129,11 @@ Offers::Offers(Channel& row, Channel& column)
 }
 
 TransferPtr Offers::propose(Proposal proposal, std::chrono::milliseconds patience,
-                            std::optional<c10::Device> device, Launch launch) {
+                            std::optional<c10::Device> device, Launch launch,
+                            std::function<void()> undo) {
   patience = std::min(patience, row_.timeout() / 2);
-  return make(std::make_shared<Offer>(
-      Offer{proposal.subject, Among::kRow, device, patience, std::move(launch), proposal.weight}));
+  return make(std::make_shared<Offer>(Offer{proposal.subject, Among::kRow, device, patience,
+                                            std::move(launch), proposal.weight, std::move(undo)}));
 }
 
 TransferPtr Offers::require(Among among, c10::Device device, Launch launch) {
@@ -149,6 +151,7 @@ TransferPtr Offers::make(const std::shared_ptr<Offer>& offer) {
     const auto among = static_cast<size_t>(offer->among);
     offer->subject = mix(mix(hash_text("required"), among), required_[among]++);
   } else if (apart_ > Objection::kWaitsForAnother || open_.contains(offer->subject)) {
+    offer->undo();
     return nullptr;
   }
   open_.emplace(offer->subject, offer);
@@ -228,6 +231,7 @@ void Offers::restate(Offer& offer) {
     offer.state = State::kWithdrawing;
     tree_.withdraw(offer.subject);
   } else if (offer.state == State::kHeldBack && offer.is_refused) {
+    offer.undo();
     offer.state = State::kDeclined;
   } else if (offer.state == State::kHeldBack && stands) {
     offer.state = State::kOpen;

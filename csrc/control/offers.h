@@ -40,9 +40,11 @@ class Offers {
   // With a `device`, the launcher thread runs `launch`. Without one, whichever thread learns of the
   // commit does, so it must not block.
   //
-  // A gather along the row. Null if it is declined at once.
-  TransferPtr propose(Proposal proposal, std::chrono::milliseconds patience,
-                      std::optional<c10::Device> device, Launch launch);
+  // A gather along the row. Null if it is declined at once. If it is declined, then or later,
+  // `undo` runs in the place of `launch`, and must not block.
+  TransferPtr propose(
+      Proposal proposal, std::chrono::milliseconds patience, std::optional<c10::Device> device,
+      Launch launch, std::function<void()> undo = [] {});
   // A collective that all ranks make in the same order.
   TransferPtr require(Among among, c10::Device device, Launch launch);
 

@@ -53,10 +53,11 @@ at::Tensor allocate_zeros(int64_t count, c10::ScalarType dtype) {
       .make_tensor();
 }
 
-void prefault([[maybe_unused]] Span memory) {
+void prefault([[maybe_unused]] Span memory, [[maybe_unused]] bool for_writing) {
 #ifdef MADV_POPULATE_WRITE  // Only a hint: older kernels refuse it.
   const auto before = reinterpret_cast<uintptr_t>(memory.data) % getpagesize();
-  madvise(memory.data - before, memory.size + before, MADV_POPULATE_WRITE);
+  madvise(memory.data - before, memory.size + before,
+          for_writing ? MADV_POPULATE_WRITE : MADV_POPULATE_READ);
 #endif
 }
 

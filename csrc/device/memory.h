@@ -40,8 +40,8 @@ at::Tensor allocate_elements(int64_t count, c10::ScalarType dtype, c10::Device d
                              bool offloaded);
 // On the host. Fresh pages are zero already, so this writes none of them.
 at::Tensor allocate_zeros(int64_t count, c10::ScalarType dtype);
-// Before host memory is filled. One call maps its pages faster than a fault for each.
-void prefault(Span memory);
+// Before all of some host memory is used. One call maps its pages faster than a fault for each.
+void prefault(Span memory, bool for_writing);
 
 // With LAZYSHARD_POISON set, as in the tests, fills a buffer that is being given up with NaNs, so
 // that a stale read cannot go unnoticed.

@@ -12,7 +12,7 @@ void Lease::copy_out() {
     const OnSideStream on_side(Side::kSave, data_.device(), written_);
     const at::Tensor copy =
         allocate_elements(data_.numel(), data_.scalar_type(), at::kCPU, /*offloaded=*/false);
-    prefault(span_of(copy));
+    prefault(span_of(copy), /*for_writing=*/true);
     data_ = copy.copy_(data_);
     is_copy_ = true;
   }

@@ -41,13 +41,6 @@ at::Tensor map_file(int descriptor, int64_t size, int protection) {
 
 }  // namespace
 
-void SharedMemory::populate() const {
-#ifdef MADV_POPULATE_READ
-  const Span pages = span_of(readable);
-  madvise(pages.data, pages.size, MADV_POPULATE_READ);  // Only a hint: older kernels refuse it.
-#endif
-}
-
 SharedMemory share_memory(Channel& channel, int64_t size) {
   size = std::max<int64_t>(size, 1);
   int descriptor = -1;

@@ -11,9 +11,6 @@ struct SharedMemory {
   at::Tensor readable;
   std::string error;  // Why there is none; the same on every rank.
 
-  // Maps every page for reading now, so that the first forward does not fault on each.
-  void populate() const;
-
   explicit operator bool() const { return error.empty(); }
 };
 

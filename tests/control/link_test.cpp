@@ -92,15 +92,37 @@ TEST(Link, MatchesSendsOfAnySizeAndPiecesInOrderWhicheverSideIsFirst) {
   EXPECT_TRUE(received == sent);
 }
 
+TEST(Link, UnderANegativeTagOnlyTheDataTravelsAndACancelledReceiveIsPassedOver) {
+  auto [left, right] = socket_pair();
+  std::vector<std::byte> sent(2 * Connection::kMaxEagerBytes, std::byte{7});
+  std::vector<std::byte> untouched(sent.size());
+  std::vector<std::byte> received(sent.size());
+  const auto whole = [](auto& bytes) { return Pieces({bytes.data(), std::ssize(bytes)}); };
+  LinkEnd receiver(std::move(right));
+  const OperationPtr cancelled = receiver.link.receive(0, -1, whole(untouched), nullptr);
+  const OperationPtr standing = receiver.link.receive(0, -1, whole(received), nullptr);
+  receiver.link.cancel(0, cancelled);
+  EXPECT_EQ(cancelled->state, State::kFailed);
+  char byte = 0;
+  EXPECT_EQ(recv(left.get(), &byte, 1, MSG_DONTWAIT), -1);
+
+  LinkEnd sender(std::move(left));
+  EXPECT_EQ(sender.wait(sender.link.send(0, -1, whole(sent), nullptr)), State::kDone);
+  EXPECT_EQ(receiver.wait(standing), State::kDone);
+  EXPECT_TRUE(received == sent);
+  EXPECT_TRUE(untouched == std::vector<std::byte>(sent.size()));
+}
+
 TEST(Link, ClosesOnAFrameThatIsTooLongOrThatNobodyAskedFor) {
   struct Header {
-    int32_t kind;
-    int32_t tag;
+    int64_t kind;
+    int64_t tag;
     int64_t size;
   };
   constexpr int64_t kTooLong = Connection::kMaxEagerBytes + 1;
-  for (const Header header : {Header{0, 0, kTooLong}, Header{0, 0, INT64_MAX}, Header{0, 0, -1},
-                              Header{1, 7, kTooLong}, Header{1, 5, 0}, Header{9, 0, 0}}) {
+  for (const Header header :
+       {Header{0, 0, kTooLong}, Header{0, 0, INT64_MAX}, Header{0, 0, -1}, Header{1, 7, kTooLong},
+        Header{1, -7, kTooLong}, Header{1, 5, 0}, Header{9, 0, 0}}) {
     auto [ours, theirs] = socket_pair();
     std::vector<std::byte> memory(8);
     LinkEnd end(std::move(ours));

@@ -29,7 +29,7 @@ Homes ShmTransport::reserve(const Homes::Request& request) {
   const SharedMemory memory = share_memory(channel_, request.whole_bytes);
   Homes homes(request, memory.writable, memory.readable);
   homes.error = memory.error;
-  homes.prefault = [memory] { memory.populate(); };
+  homes.prefault = [memory] { prefault(span_of(memory.readable), /*for_writing=*/false); };
   return homes;
 }
 

@@ -19,28 +19,28 @@ TransferPtr TcpTransport::offer_gather(Proposal proposal, const std::vector<Gath
     }
     return places;
   };
-  std::vector<std::vector<Span>> places;
-  places.reserve(channel_.size());
-  for (int rank = 0; rank < channel_.size(); ++rank) {
-    places.push_back(places_of(rank));
-  }
+  std::vector<Span> own = places_of(channel_.rank());
   for (size_t index = 0; index < parts.size(); ++index) {  // Its own part is sent from its place.
     if (const GatherPart& part = parts[index]; part.mine.scalar_type() == part.dtype) {
-      copy_bytes(places[channel_.rank()][index].data, span_of(part.mine), at::kCPU);
+      copy_bytes(own[index].data, span_of(part.mine), at::kCPU);
     } else {
       part.place_in(out, channel_.rank()).copy_(part.mine);
     }
   }
-  return offers_.propose(proposal, kPatience, std::nullopt,
-                         [this, places = std::move(places), out] {
-                           auto exchange = std::make_unique<Exchange>(channel_);
-                           exchange->keep(out);
-                           for (const int peer : channel_.peers()) {
-                             exchange->receive(peer, tags::kGather, places[peer]);
-                             exchange->send(peer, tags::kGather, places[channel_.rank()]);
-                           }
-                           return exchange;
-                         });
+  const Tag tag = tags::of_gather(proposal.subject);
+  const auto exchange = std::make_shared<Exchange>(channel_);
+  exchange->keep(out);
+  for (const int peer : channel_.peers()) {
+    exchange->receive(peer, tag, places_of(peer));
+  }
+  auto send = [this, exchange, tag, own = std::move(own)] {
+    for (const int peer : channel_.peers()) {
+      exchange->send(peer, tag, own);
+    }
+    return std::make_unique<Exchange>(std::move(*exchange));
+  };
+  return offers_.propose(proposal, kPatience, std::nullopt, std::move(send),
+                         [exchange] { exchange->cancel(); });
 }
 
 TransferPtr TcpTransport::reduce_scatter(std::vector<GradSlice> slices) {
