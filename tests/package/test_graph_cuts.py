@@ -13,6 +13,8 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 from twins import Twins, gradients
 
+from lazyshard._patches import graph_pieces
+
 WIDTH = 512
 
 
@@ -64,31 +66,86 @@ def vmap(model, x, a, b, c, d):
     return d(torch.vmap(lambda row: c(b(a(row))))(x))
 
 
-def check(forward, is_cut, is_dynamic):
-    twins, pieces = Twins(model=Model(forward)), []
+def near_twins(model, x, a, b, c, d):
+    """Pieces that differ in a constant, a stride or the grad mode."""
+    x = c(b(a(x) * 2) * 2) * 3
+    x = a(d(x).t().contiguous().t()) * 2
+    with torch.no_grad():
+        target = c(b(x) * 2) * 2
+    return b(x) * 2 - target
+
+
+def check(model, is_dynamic=False):
+    """Returns how many pieces there were, and how many compilations."""
+    twins, compiled_pieces = Twins(model=model), []
 
     def without_kernels(graph, inputs, **_):
-        pieces.append(graph)
+        compiled_pieces.append(graph)
         return aot_eager(graph, inputs)
 
     torch.compiler.reset()
     compiled = torch.compile(twins.sharded, fullgraph=True, dynamic=is_dynamic)
     x = torch.randn(3, WIDTH, generator=seeded(dist.get_rank()))
     results = []
-    with mock.patch("torch._inductor.compile_fx.compile_fx", without_kernels):
-        for call, model in (compiled, twins.sharded), (twins.plain, twins.plain):
-            with twins.averaging() if model is twins.plain else contextlib.nullcontext():
+    with (
+        mock.patch("torch._inductor.compile_fx.compile_fx", without_kernels),
+        mock.patch.object(graph_pieces, "compile_all", wraps=graph_pieces.compile_all) as spy,
+    ):
+        for call, twin in (compiled, twins.sharded), (twins.plain, twins.plain):
+            with twins.averaging() if twin is twins.plain else contextlib.nullcontext():
                 (out := call(x)).square().mean().backward()
-            results.append((out, gradients(model), list(model.buffers())))
+            results.append((out, gradients(twin), list(twin.buffers())))
     torch.compiler.reset()
     assert_close(*results, rtol=1e-4, atol=1e-5)
-    assert len(pieces) > 2 or not is_cut
+    return len(set(spy.call_args.args[2].values())) if spy.called else 1, len(compiled_pieces)
+
+
+def check_forward(forward, is_cut):
+    pieces, _ = check(Model(forward), is_dynamic=forward is sizes)
+    assert pieces > 2 or not is_cut
 
 
 @pytest.mark.parametrize(
     ("forward", "is_cut"),
-    [(f, True) for f in (teacher, shared_statistics, checkpoints_and_a_tie, autocast)]
+    [(f, True) for f in (teacher, shared_statistics, checkpoints_and_a_tie, autocast, near_twins)]
     + [(f, False) for f in (sizes, inference_mode, vmap)],
 )
 def test_it_gives_the_eager_numbers(world, forward, is_cut):
-    world(2).run(check, forward, is_cut, forward is sizes, transport="shm")
+    world(2).run(check_forward, forward, is_cut, transport="shm")
+
+
+def check_blocks():
+    linear = lambda: nn.Linear(WIDTH, WIDTH)
+    model = nn.Sequential(*(nn.Sequential(linear(), nn.Tanh(), linear()) for _ in range(4)))
+    model[2].requires_grad_(False)
+    return check(model)
+
+
+def test_a_trained_block_is_cut_in_two_and_like_pieces_are_compiled_once(world):
+    # The kinds: the first piece, whose input needs no gradient; both halves; the frozen block.
+    assert world(2).run(check_blocks, transport="shm") == [(7, 4)] * 2
+
+
+def gated_student(model, x, a, b, c, d):
+    x, gate, scale = x
+    student = b(a(x) * gate * scale).sin().cos()
+    with torch.no_grad():
+        target = c(student)
+    return student, target
+
+
+def check_inputs_survive():
+    twins = Twins(model=Model(gated_student))
+    inputs = [torch.randn(3, WIDTH, generator=seeded(seed)) for seed in range(3)]
+    before = [x.clone() for x in inputs]
+    torch.compiler.reset()
+    compiled = torch.compile(twins.sharded, fullgraph=True, options={"fx_graph_cache": False})
+    compiled(inputs)[0].sum().backward()
+    torch.compiler.reset()
+    assert_close(inputs, before, rtol=0, atol=0)
+
+
+@pytest.mark.extra
+def test_a_piece_without_a_backward_does_not_confuse_the_others(world):
+    """torch tells the pieces' backwards by their order which saved tensors they may overwrite."""
+    world(2).run(check_inputs_survive, transport="shm", seconds=300)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from ranks import DEVICE_TRANSPORTS, Ranks
 
-from lazyshard._patches import graph_cuts
+from lazyshard._patches import graph_pieces
 from runtime.programs import CompiledProgram, check_programs
 from runtime.wild_programs import judge_wild_programs
 
@@ -27,7 +27,7 @@ def test_random_programs_give_the_unsharded_answer(world, size, transport, part)
 
 
 def count_pieces_in(seeds):
-    with mock.patch.object(graph_cuts, "_compile_pieces", wraps=graph_cuts._compile_pieces) as spy:
+    with mock.patch.object(graph_pieces, "compile_all", wraps=graph_pieces.compile_all) as spy:
         torch.compiler.reset()
         assert check_programs(seeds, CompiledProgram)
     torch.compiler.reset()

@@ -1,0 +1,85 @@
+"""Compiles the pieces of a cut graph, by the code with which torch does that for DDP's buckets.
+
+A model's blocks are alike, so most of its pieces need no compilation of their own.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from lazyshard import _compat
+from lazyshard._patches.patch import Function
+
+# Whether a piece leaves torch's modes as they were, and its results' strides as eager has them.
+IsPlain = Callable[[fx.Graph], bool]
+
+
+def _form_of(value: Any) -> str:
+    if not isinstance(value, torch.Tensor):
+        return f"{type(value)} {value}"
+    layout = value.shape, value.stride(), value.storage_offset(), value.is_conj(), value.is_neg()
+    kind = value.dtype, value.device, value.requires_grad, value.is_inference()
+    return repr((layout, kind, isinstance(value, torch.nn.Parameter)))
+
+
+def _signature_of(graph: fx.Graph, inputs: Sequence[Any]) -> Hashable | None:
+    """Equal for pieces that compile to the same. None if more than this might tell them apart."""
+    tensors = [value for value in inputs if isinstance(value, torch.Tensor)]
+    if (
+        not all(_compat.is_fake(t) and t.layout == torch.strided for t in tensors)
+        or len(set(map(_compat.storage_id, tensors))) < len(tensors)
+        or any(node.op in ("get_attr", "call_module") for node in graph.nodes)
+    ):
+        return None
+    names = {node: f"%{place}" for place, node in enumerate(graph.nodes)}
+    steps = tuple(
+        (
+            node.op,
+            None if node.op == "placeholder" else node.target,
+            repr(fx.map_arg((node.args, node.kwargs), names.__getitem__)),
+            repr([node.meta.get(key) for key in ("custom", "tensor_dict")]),
+        )
+        for node in graph.nodes
+    )
+    return steps, tuple(map(_form_of, inputs)), torch.is_grad_enabled()
+
+
+def _once_for_each_kind(compile_piece: Function, is_plain: IsPlain) -> Function:
+    compiled: dict[Hashable, Any] = {}
+
+    def compile_or_recall(piece: fx.GraphModule, inputs: Sequence[Any]) -> Any:
+        if not is_plain(piece.graph):
+            compiled.clear()
+        elif (signature := _signature_of(piece.graph, inputs)) is not None:
+            if signature not in compiled:
+                compiled[signature] = compile_piece(piece, inputs)
+            return compiled[signature]
+        return compile_piece(piece, inputs)
+
+    return compile_or_recall
+
+
+def compile_all(
+    whole: Any, inputs: Any, pieces: dict[fx.Node, int], compile_piece: Function, is_plain: IsPlain
+) -> Any:
+    from torch._dynamo.backends import distributed
+    from torch._functorch import config
+    from torch.fx.passes.split_module import split_module
+
+    # Otherwise pieces that share no value, but a buffer or the grad mode, could change places.
+    split = split_module(whole, None, pieces.__getitem__, keep_original_order=True)  # type: ignore[arg-type]
+    distributed.propagate_dynamo_source(whole, split)
+    distributed.propagate_metadata(whole, split)
+    fake_mode: Any = torch._guards.detect_fake_mode(inputs)
+    compile_piece = _once_for_each_kind(compile_piece, is_plain)
+    # torch tells each backward which saved tensors it may overwrite by counting the pieces down.
+    # After one that has no backward, it would be told another's, and overwrite a user's tensor.
+    with (
+        config.patch(donated_buffer=False),
+        torch._dynamo.utils._disable_saved_tensors_hooks_during_tracing(),
+    ):
+        distributed.SubmodCompiler(split, compile_piece, fake_mode).run(*inputs)
+    split.recompile()
+    return split
