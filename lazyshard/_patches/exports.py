@@ -117,7 +117,8 @@ def _header_of(tensors: Tensors, metadata: dict[str, str] | None) -> tuple[bytes
 
 
 def _write(path: Path, tensors: Tensors, metadata: dict[str, str] | None) -> None:
-    header, starts = _header_of(tensors, metadata)
+    with _compat.Unobserved():
+        header, starts = _header_of(tensors, metadata)
     by_source: dict[Any, list[str]] = {}
     for name, tensor in tensors.items():
         by_source.setdefault(getattr(tensor, _SOURCE, [name])[0], []).append(name)
@@ -125,8 +126,9 @@ def _write(path: Path, tensors: Tensors, metadata: dict[str, str] | None) -> Non
 
         def put(name: str, value: torch.Tensor) -> None:
             file.seek(len(header) + starts[name])
-            flat = value.detach().cpu().resolve_conj().resolve_neg().contiguous().view(-1)
-            file.write(flat.view(torch.uint8).numpy().data if flat.numel() else b"")
+            with _compat.Unobserved():
+                flat = value.detach().cpu().resolve_conj().resolve_neg().contiguous().view(-1)
+                file.write(flat.view(torch.uint8).numpy().data if flat.numel() else b"")
 
         file.write(header)
         for source, names in by_source.items():
@@ -145,8 +147,7 @@ def streaming(serialize_file: Function) -> Function:
             return serialize_file(data, filename, metadata=metadata)
         unfinished = Path(filename).with_name(f".{uuid.uuid4().hex}.tmp")
         try:
-            with _compat.Unobserved():
-                _write(unfinished, data.tensors, metadata)
+            _write(unfinished, data.tensors, metadata)
             os.replace(unfinished, filename)
         finally:
             unfinished.unlink(missing_ok=True)
@@ -226,6 +227,16 @@ def untying_blanks(untie: Function) -> Function:
     return untie_unread
 
 
+_CUTS = {"Chunk", "Split", "SplitModulelist", "Transpose"}  # Conversions that compute nothing.
+
+
+class _KeepingViews(torch.overrides.TorchFunctionMode):
+    """So each part is copied as it is written, and not all of them beside the whole."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0] if func is torch.Tensor.contiguous else func(*args, **(kwargs or {}))
+
+
 def converting_later(convert: Function) -> Function:
     """A model whose layout is not its files', as with fused experts, is converted back to save.
 
@@ -243,7 +254,9 @@ def converting_later(convert: Function) -> Function:
         def run(replace: nested.Convert) -> Tensors:
             twin = copy.copy(self)
             twin.collected_tensors = {k: [*map(replace, tensors)] for k, tensors in inputs.items()}
-            made = convert(twin, *args, **kwargs)
+            only_cuts = all(type(op).__name__ in _CUTS for op in self.operations)
+            with _KeepingViews() if only_cuts else contextlib.nullcontext():
+                made = convert(twin, *args, **kwargs)
             return {k: value[0] if isinstance(value, list) else value for k, value in made.items()}
 
         try:

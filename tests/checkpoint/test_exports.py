@@ -176,6 +176,18 @@ def test_save_pretrained_writes_the_stock_files(folder, *, build):
 
 
 @on_two_ranks
+def test_fused_experts_are_not_copied_to_be_split(folder):
+    model = lazyshard.shard(mixtral())
+    fused = model.model.layers[0].mlp.experts.gate_up_proj
+    if dist.get_rank() == 0:
+        with torch.profiler.profile(profile_memory=True) as profile:
+            model.save_pretrained(folder)
+        copies = [e.cpu_memory_usage for e in profile.events() if e.name == "aten::clone"]
+        assert max(copies, default=0) <= fused.nbytes // len(fused)
+    dist.barrier()
+
+
+@on_two_ranks
 def test_the_trainers_saves(folder):
     import transformers
 
