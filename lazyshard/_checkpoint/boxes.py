@@ -80,9 +80,9 @@ def boxes_of(tensor: torch.Tensor) -> list[Box]:
     if _compat.is_dtensor(tensor) and tensor.numel():
         pairs = itertools.product(boxes_of(peeled(tensor)), itertools.product(*runs_of(tensor)))
         return [part for box, runs in pairs for part in _placed(box, runs)]
-    if not has_boxes(tensor := peeled(tensor)):
+    if not (is_sharded(tensor := peeled(tensor)) and (place := _native.local_place(tensor))):
         return [Box(origin, tensor.detach())]
-    dim, begin = _native.local_place(tensor)
+    dim, begin = place
     owner = _compat.storage_id(tensor)
     if owner not in _being_loaded:
         _native.check_initialized(tensor)
@@ -97,7 +97,7 @@ def boxes_of(tensor: torch.Tensor) -> list[Box]:
     found, used = [], 0
     for offsets, sizes in cut([tensor.size(d) for d in order], begin, begin + local.numel()):
         data = local.narrow(0, used, math.prod(sizes)).view(sizes).permute(back)
-        found.append(Box(tuple(offsets[place] for place in back), data, owner))
+        found.append(Box(tuple(offsets[d] for d in back), data, owner))
         used += data.numel()
     return found
 

@@ -1,5 +1,6 @@
 """This rank's part of a checkpoint: the values at one moment, and their way into DCP's files."""
 
+import functools
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -33,6 +34,11 @@ def _flattened(state: dict[str, Any]) -> tuple[dict[str, Any], dict[str, tuple[A
 
 def _copy_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().to("cpu", copy=True)
+
+
+@functools.lru_cache
+def _blank(shape: torch.Size) -> torch.Tensor:
+    return torch.empty((), device="cpu").expand(shape)
 
 
 class _Leased:
@@ -89,26 +95,27 @@ class Snapshot:
 
     def _split(self, key: str, value: torch.Tensor) -> torch.Tensor | None:
         """Keeps this rank's boxes of it. Returns a tensor that is to be stored whole."""
-        local = peeled(value)
-        if is_sharded(local) and _native.is_private(local):  # The ranks have just compared it.
+        has_shards = is_sharded(local := peeled(value))
+        if has_shards and _native.is_private(local):  # The ranks have just compared it.
             raise ValueError(
                 f"the ranks hold different values of {_native.name_of(local)}. Broadcast or "
                 "all-reduce it first, or let each rank keep its own with torch.save"
             )
-        writes = self._ranks.writes(local) if is_sharded(local) else True
+        writes = self._ranks.writes(local) if has_shards else True
         if _compat.is_dtensor(value):
             if writes is None or not has_boxes(value):
-                value, writes = rebuilt(value, full_tensor), True
+                value, writes, has_shards = rebuilt(value, full_tensor), True, False
             writes = writes and is_first_copy(value)
-        elif writes is None or not has_boxes(value):
-            return full_tensor(local) if is_sharded(local) else local
+        elif not has_shards:
+            return local
+        elif writes is None or not _native.local_place(local):
+            return full_tensor(local)
         boxes = boxes_of(value) if writes else []
         if value.numel() == 0:
             boxes = [Box(box.offsets, _copy_of(box.data)) for box in boxes if self._ranks.is_first]
-        elif boxes and is_sharded(peeled(value)):
-            self._leased[key] = _Leased(peeled(value), boxes)
-            blank = lambda box: torch.empty((), device="cpu").expand(box.data.shape)
-            boxes = [Box(box.offsets, blank(box)) for box in boxes]
+        elif boxes and has_shards:
+            self._leased[key] = _Leased(local, boxes)
+            boxes = [Box(box.offsets, _blank(box.data.shape)) for box in boxes]
         else:
             boxes = [Box(box.offsets, self._kept(box.data)) for box in boxes]
         self._parts[key] = as_parts(value.shape, value.dtype, boxes)
