@@ -16,7 +16,7 @@ LEARNING_RATE = 1e-4
 _TOKEN_BATCHES = 64  # So that the rows and experts in use change from step to step.
 
 
-def adamw(parameters: Iterable[Tensor]) -> torch.optim.Optimizer:
+def adamw(parameters: Iterable[Tensor] | Iterable[dict[str, Any]]) -> torch.optim.Optimizer:
     """Fused, which is the fastest."""
     return torch.optim.AdamW(parameters, lr=LEARNING_RATE, fused=True)
 

@@ -22,7 +22,7 @@ from benchmarks.workloads import SYNTHETIC
 from lazyshard.check import _devices
 from lazyshard.check._race import Race, as_table
 from lazyshard.check._systems import Step, System, blocks_of
-from lazyshard.check._workload import LEARNING_RATE, Workload
+from lazyshard.check._workload import Workload, adamw
 
 Prepare = Callable[[nn.Module, list[nn.Module]], DeviceMesh]  # Returns what to shard over.
 RANK = 8  # Of the adapters.
@@ -83,7 +83,7 @@ def _make_step(prepare: Prepare, transport: str | None, workload: Workload) -> S
     for p in filter(lambda p: p.requires_grad, model.parameters()):
         by_mesh.setdefault(p.device_mesh if isinstance(p, DTensor) else None, []).append(p)
     groups = [{"params": parameters} for parameters in by_mesh.values()]
-    optimizer = torch.optim.AdamW(groups, lr=LEARNING_RATE, fused=True)
+    optimizer = adamw(groups)
     loss_of = workload.loss_function(mesh.get_local_rank())
 
     def step() -> float:

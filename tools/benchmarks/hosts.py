@@ -3,8 +3,9 @@
 Needs root, iproute2, vde-switch and vde-wirefilter. Traffic stays among its own namespaces.
 
 To see how much communication is hidden, each layer also sleeps, as a host does while its
-accelerator computes. With C the step's time without the sleep, S the sleep and T the time with
-both, the hidden share is (C + S - T) / C. Last, it cuts a link and prints what each rank says.
+accelerator computes. A step's exposed communication is its time less that of the unsharded model on
+one rank. C is that without the sleep. The hidden share is the part of C that the sleep takes away.
+Last, it cuts a link and prints what each rank says.
 """
 
 import argparse
@@ -17,7 +18,7 @@ import shutil
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -31,7 +32,7 @@ from lazyshard.check._job import Job
 
 WIDTH = 128
 LAYERS = 12, 48
-COMPUTE = 2, 4  # S over C.
+COMPUTE = 2, 4  # The sleep over C.
 
 
 def ip(command: str) -> None:
@@ -79,43 +80,51 @@ def enter_host(prefix: str, rank: int) -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = f"near{rank}"
 
 
-def train(layers: int, sharded: bool) -> Iterator[tuple[list[float], float, list[float]]]:
-    torch.manual_seed(0)
-    model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(layers)))
-    pause = 0.0
+class Trainer:
+    def __init__(self, layers: int, wrap: Callable[[nn.Module], nn.Module]) -> None:
+        torch.manual_seed(0)
+        model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(layers)))
+        for layer in model:
+            layer.register_forward_hook(self.compute)
+        self.layers, self.pause, self.model = layers, 0.0, wrap(model)
+        self.optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        self.generator = torch.Generator().manual_seed(dist.get_rank())
+        self.losses: list[float] = []
 
-    def compute(_module: nn.Module, _inputs: Any, output: torch.Tensor) -> None:
-        time.sleep(pause)
-        output.register_hook(lambda _: time.sleep(2 * pause))
+    def compute(self, _module: nn.Module, _inputs: Any, output: torch.Tensor) -> None:
+        time.sleep(self.pause)
+        output.register_hook(lambda _: time.sleep(2 * self.pause))
 
-    for layer in model:
-        layer.register_forward_hook(compute)
-    run = (
-        lazyshard.shard(model, transport="c10d")
-        if sharded
-        else nn.parallel.DistributedDataParallel(model)
-    )
-    optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.1), []
-    torch.manual_seed(dist.get_rank())
-
-    def best_step() -> float:
-        times = []
+    def best_step(self, sleep: float) -> float:
+        self.pause, times = sleep / (3 * self.layers), []
         for _ in range(5):
             start = time.perf_counter()
-            loss = (run(torch.randn(4, WIDTH)) - 1).square().mean()
+            loss = (self.model(torch.randn(4, WIDTH, generator=self.generator)) - 1).square().mean()
             loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
+            self.optimizer.step()
+            self.optimizer.zero_grad()
             times.append(time.perf_counter() - start)
-            losses.append(loss.item())
+            self.losses.append(loss.item())
         return min(times)
 
-    alone = best_step()
-    both = []
-    for multiple in COMPUTE:
-        pause = multiple * alone / (3 * layers) if sharded else 0
-        both.append(best_step())
-    yield losses, alone, both
+
+def train_with_ddp(layers: int) -> Iterator[list[float]]:
+    trainer = Trainer(layers, nn.parallel.DistributedDataParallel)
+    for _ in 0, *COMPUTE:
+        trainer.best_step(0)
+    yield trainer.losses
+
+
+def train(layers: int) -> Iterator[tuple[list[float], list[tuple[float, float]]]]:
+    """The losses; and for no sleep and then each of COMPUTE, the step's time, and that alone."""
+    sharded = Trainer(layers, functools.partial(lazyshard.shard, transport="c10d"))
+    alone = Trainer(layers, lambda model: model)
+    times = [(sharded.best_step(0), alone.best_step(0))]
+    exposed = torch.tensor(times[0][0] - times[0][1])
+    dist.broadcast(exposed, 0)
+    for sleep in (multiple * exposed.item() for multiple in COMPUTE):
+        times.append((sharded.best_step(sleep), alone.best_step(sleep)))
+    yield sharded.losses, times
 
 
 def train_until_cut() -> Iterator[str]:
@@ -150,27 +159,23 @@ def main() -> None:
     if missing := [name for name in ("ip", "vde_switch", "wirefilter") if not shutil.which(name)]:
         parser.error(f"{missing[0]} is missing. Install iproute2, vde-switch and vde-wirefilter.")
     for hosts, layers in itertools.product((2, 4), LAYERS):
-        with Job(hosts, train, layers, False) as job:
+        with Job(hosts, train_with_ddp, layers) as job:
             expected = job.advance()
         with (
             network(prefix, hosts, delay),
-            Job(
-                hosts, train, layers, True, enter_host=functools.partial(enter_host, prefix)
-            ) as job,
+            Job(hosts, train, layers, enter_host=functools.partial(enter_host, prefix)) as job,
         ):
             actual = job.advance(timeout=300)
-        error = max(
-            abs(a - b) for got, want in zip(actual, expected) for a, b in zip(got[0], want[0])
-        )
-        _, alone, both = actual[0]
+        error = max(abs(a - b) for got, want in zip(actual, expected) for a, b in zip(got[0], want))
+        whole, *exposed = (step - alone for step, alone in actual[0][1])
         print(
             f"{hosts} hosts, {layers} layers: losses within {error:.1e} of DDP's; "
-            f"C = {1e3 * alone:.0f} ms"
+            f"C = {1e3 * whole:.0f} ms"
         )
-        for multiple, seconds in zip(COMPUTE, both):
+        for multiple, (step, alone), left in zip(COMPUTE, actual[0][1][1:], exposed):
             print(
-                f"  S = {1e3 * multiple * alone:.0f} ms, T = {1e3 * seconds:.0f} ms: "
-                f"{1 + multiple - seconds / alone:.0%} hidden",
+                f"  with a sleep of {multiple}C: {1e3 * step:.0f} ms, and {1e3 * alone:.0f} alone: "
+                f"{1 - left / whole:.0%} hidden",
                 flush=True,
             )
     cut_a_link(prefix, delay)
