@@ -182,7 +182,9 @@ class Registrar final {
       wrap(kShardedKey, run);
     }
     if (name.name == "aten::embedding_backward") {
-      wrap(DispatchKey::AutogradCPU, run_embedding_backward);
+      for (const DispatchKey key : kDeviceKeys) {
+        wrap(c10::getAutogradKeyFromBackend(c10::toBackendComponent(key)), run_embedding_backward);
+      }
     }
     if (auto counting = counting_kernel(*op); counting && !has(kCountingKey)) {
       add(kCountingKey, std::move(*counting));

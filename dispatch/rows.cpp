@@ -177,21 +177,23 @@ std::vector<std::shared_ptr<ShardingContext>> replace_with_rows(const Call& call
 }
 
 void run_embedding_backward(const Call& call) {
-  const std::optional<size_t> sparse = call.rule.find("sparse");
   const at::Tensor grad = call.argument(0).toTensor();
   const at::Tensor indices = call.argument(1).toTensor();
-  const bool may_be_sparse = sparse && !call.named("scale_grad_by_freq").toBool() &&
-                             is_ordinary(grad) && indices.dim() > 0;
-  at::Tensor* sum = may_be_sparse ? GradHook::find_sum_of_rows() : nullptr;
-  if (sum == nullptr) {
-    return call.run();
+  const auto copy_rows = [&] {  // The rest of the backward may write to the arguments.
+    const RowSum rows{indices.to(at::kLong, false, /*copy=*/true).reshape(-1),
+                      grad.clone(at::MemoryFormat::Contiguous).view({-1, grad.size(-1)})};
+    if (const int64_t padding = call.named("padding_idx").toInt(); padding >= 0) {
+      rows.values.masked_fill_(rows.numbers.eq(padding).unsqueeze(1), 0);
+    }
+    return rows;
+  };
+  const bool may_be_rows =
+      !call.named("scale_grad_by_freq").toBool() && is_ordinary(grad) && is_ordinary(indices);
+  if (may_be_rows && GradHook::hand_over_rows(copy_rows)) {
+    call.finish({at::Tensor()});
+  } else {
+    call.run();
   }
-  // The result is made of views of these, which the rest of the backward may write to.
-  call.argument(0) = grad.clone(at::MemoryFormat::Contiguous);
-  call.argument(1) = indices.clone();
-  call.argument(*sparse) = true;
-  call.run();
-  add_gradient(*sum, std::exchange(call.results()[0], at::Tensor()).toTensor());
 }
 
 }  // namespace lazyshard

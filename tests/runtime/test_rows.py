@@ -5,6 +5,7 @@ import itertools
 import random
 
 import pytest
+import sim
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -166,11 +167,16 @@ def test_mixed_precision_reads_rows_too():
 def backward(model, seed):
     ids = torch.randint(ROWS, (2, 9), generator=seeded(seed + 100 * dist.get_rank()))
     ids[0, :4] = torch.tensor([0, 0, ROWS // 3, 2 * ROWS // 3])
+    ids = ids[:, : 9 - dist.get_rank()].to(rank_device())
     (model(ids).square().sum() + model(ids[0]).sum()).backward()
 
 
-@on_ranks(3, ["c10d", "shm"])
-def test_a_tables_gradient_takes_no_bucket():
+EVERYWHERE = pytest.mark.parametrize(
+    ("device", "transport"), [("cpu", "c10d"), ("cpu", "shm"), ("sim", "c10d"), ("sim", "peer")]
+)
+
+
+def check_no_bucket():
     for options in {}, dict(padding_idx=0):
         model, plain = twins(nn.Embedding(ROWS, WIDTH, **options))
         for seed in range(2):  # The second adds to the first.
@@ -181,8 +187,52 @@ def test_a_tables_gradient_takes_no_bucket():
         assert lazyshard.is_sharded(model.weight.grad) and lazyshard.stats(model).reductions == 0
 
 
+@EVERYWHERE
+@pytest.mark.parametrize("size", [1, 3])
+def test_a_tables_gradient_takes_no_bucket(world, size, device, transport):
+    world(size, device).run(check_no_bucket, transport=transport)
+
+
+class Watched(nn.Embedding):
+    hook = None
+
+    def forward(self, ids):
+        if self.hook:
+            self.weight.register_hook(self.hook)
+        return super().forward(ids)
+
+
+def check_mixed_precision():
+    model, plain = twins(
+        Watched(ROWS, WIDTH), mixed_precision=lazyshard.MixedPrecision(torch.bfloat16)
+    )
+    ids, seen = torch.tensor([1, ROWS // 3, ROWS - 1 - dist.get_rank()]).to(rank_device()), []
+    for model.hook in None, seen.append:  # On the cast.
+        model(ids).sum().backward()
+        assert (lazyshard.stats(model).reductions == 0) == (not model.hook)
+        with averaging_by_hand([plain]):
+            plain(ids).sum().backward()
+        assert_close(gradients(model), gradients(plain), rtol=1e-2, atol=0)
+    assert [grad.sum().item() for grad in seen] == [len(ids) * WIDTH]
+
+
+@EVERYWHERE
+def test_nor_does_it_under_mixed_precision(world, device, transport):
+    world(3, device).run(check_mixed_precision, transport=transport)
+
+
+@on_ranks(2, ["c10d", "peer"], "sim")
+def test_on_a_device_the_host_waits_for_no_row():
+    model, ids = twins(table())[0], torch.arange(9 + dist.get_rank()).to(rank_device())
+    for _ in range(3):
+        before = sim.counts()
+        figures = cost(model, lambda: model(ids).sum().backward())
+        counts = sim.counts() - before
+    assert figures.reductions == counts["host_syncs"] == counts["bytes_through_host"] == 0
+
+
 @on_ranks(2, ["c10d"])
-def test_the_lookups_of_a_tied_table_make_no_whole_gradient():
+def test_the_lookups_of_a_tied_table_give_autograd_no_whole_gradient():
     def run(model, head_comes_first, casts):
         ids, x = torch.tensor([1, 5 + dist.get_rank(), 1]), torch.ones(2, WIDTH) / WIDTH
         with torch.autocast("cpu", enabled=casts):
@@ -190,7 +240,9 @@ def test_the_lookups_of_a_tied_table_make_no_whole_gradient():
             loss = sum(term() for term in terms[:: 1 if head_comes_first else -1])
         with torch.profiler.profile() as profile:
             loss.backward()
-        return "aten::embedding_dense_backward" in {event.name for event in profile.events()}
+        parent_of = lambda event: getattr(event.cpu_parent, "name", "")
+        dense = [e for e in profile.events() if e.name == "aten::embedding_dense_backward"]
+        return "aten::embedding_backward" in map(parent_of, dense)
 
     model, plain = twins(table())
     for setting in itertools.product([False, True], repeat=2):
@@ -309,8 +361,15 @@ def check_programs(seeds):
 
 @pytest.mark.parametrize(
     ("size", "device", "transport"),
-    [(3, "cpu", "c10d"), (3, "cpu", "shm"), (4, "cpu", "c10d"), (2, "sim", "peer")],
+    [
+        (3, "cpu", "c10d"),
+        (3, "cpu", "shm"),
+        (4, "cpu", "c10d"),
+        (2, "sim", "peer"),
+        (3, "sim", "c10d"),
+    ],
 )
 def test_random_programs_give_the_unsharded_answer(world, size, device, transport):
     seeds = range(100 * size, 100 * size + 8)
-    assert any(world(size, device).run(check_programs, seeds, transport=transport))
+    row_reads = world(size, device).run(check_programs, seeds, transport=transport)
+    assert any(row_reads) == ((device, transport) != ("sim", "c10d"))  # It reads none in training.

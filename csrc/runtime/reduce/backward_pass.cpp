@@ -73,9 +73,10 @@ BackwardPass::BackwardPass(std::shared_ptr<ShardingContext> context, const Backw
   });
   for (Leaf& leaf : leaves_) {
     if (leaf.shard && !leaf.local && leaf.variable.requires_grad() && leaf.variable.is_leaf()) {
+      const auto take_rows = [this, &leaf](const RowSum& rows) { accept(leaf, {}, rows); };
       leaf.hook = std::make_unique<GradHook>(
           leaf.variable, [this, &leaf](const at::Tensor& grad) { arrive(leaf, grad); },
-          leaf.takes_rows);
+          leaf.takes_rows ? take_rows : GradHook::RowReceiver());
     }
   }
 }
@@ -152,9 +153,18 @@ void BackwardPass::arrive(Leaf& leaf, const at::Tensor& grad) {
               ", the gradient of ", leaf.shard->name,
               " is a tensor subclass, which cannot be averaged. Use torch.autograd.grad.");
   const NoDispatchGuard hidden;
-  const bool is_rows =
-      leaf.gradient.in_rows && seen.layout() == at::kSparse && seen.sparse_dim() == 1;
-  const at::Tensor flat = is_rows ? at::Tensor() : flat_gradient(seen, leaf.tensor);
+  if (leaf.gradient.in_rows && seen.is_cpu() && seen.layout() == at::kSparse &&
+      seen.sparse_dim() == 1) {
+    seen = seen.coalesce();
+    accept(leaf, {}, {seen.indices()[0].clone(), seen.values().clone()});
+  } else {
+    accept(leaf, flat_gradient(seen, leaf.tensor), {});
+  }
+}
+
+// A gradient that is either `flat` or in `rows`.
+void BackwardPass::accept(Leaf& leaf, at::Tensor flat, const RowSum& rows) {
+  const NoDispatchGuard hidden;
   const std::lock_guard lock(mutex_);
   streams_[leaf.shard->device].overtake(leaf.shard->device);  // A bucket starts from any of them.
   if (leaf.planned) {
@@ -166,13 +176,12 @@ void BackwardPass::arrive(Leaf& leaf, const at::Tensor& grad) {
   if (leaf.gradient.in_rows) {
     reducer_->allocate_out(leaf.gradient);
   }
-  if (is_rows && !leaf.edited()) {
-    leaf.gradient.rows =
-        leaf.gradient.rows.defined() ? leaf.gradient.rows + seen.clone() : seen.clone();
+  if (rows.defined() && leaf.gradient.in_rows && !leaf.edited()) {
+    leaf.gradient.rows.add(rows);
   } else {
+    flat = rows.defined() ? flat_gradient(rows.to_dense(leaf.tensor.size(0)), leaf.tensor) : flat;
     const bool is_in_time = leaf.planned && !leaf.gradient.started && !leaf.edited();
-    add_gradient(is_in_time ? leaf.gradient.dense : leaf.late,
-                 is_rows ? flat_gradient(seen, leaf.tensor) : flat);
+    add_gradient(is_in_time ? leaf.gradient.dense : leaf.late, flat);
   }
   leaf.arrived = true;
   ++leaf.arrivals;
@@ -243,7 +252,8 @@ void BackwardPass::give_up() {
     stepper_->give_up();
   }
   for (Leaf& leaf : leaves_) {
-    leaf.gradient.dense = leaf.gradient.rows = leaf.late = at::Tensor();
+    leaf.gradient.dense = leaf.late = at::Tensor();
+    leaf.gradient.rows = {};
   }
 }
 

@@ -25,6 +25,7 @@ class BackwardPass {
   void prepare(Leaf& leaf);
   void take_plain_grad(Leaf& leaf);
   void arrive(Leaf& leaf, const at::Tensor& grad);
+  void accept(Leaf& leaf, at::Tensor flat, const RowSum& rows);
   void take_remaining_grads();
   void give_up();
   void abandon(bool completed);

@@ -72,4 +72,11 @@ void attach_forward_cast(const at::Tensor& cast, const at::Tensor& parameter) {
   }
 }
 
+torch::autograd::Node& past_forward_cast(torch::autograd::Node& node) {
+  const bool is_passed = dynamic_cast<ForwardCastBackward*>(&node) != nullptr &&
+                         node.pre_hooks().empty() && node.post_hooks().empty() &&
+                         node.tensor_pre_hooks().empty() && node.retains_grad_hooks().empty();
+  return is_passed ? *node.next_edge(0).function : node;
+}
+
 }  // namespace lazyshard

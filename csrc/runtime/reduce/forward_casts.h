@@ -2,6 +2,10 @@
 
 #include <ATen/core/Tensor.h>
 
+namespace torch::autograd {
+struct Node;
+}  // namespace torch::autograd
+
 namespace lazyshard {
 
 // The `param_dtype` with which a parameter was sharded, if any.
@@ -14,5 +18,9 @@ at::Tensor make_forward_cast(const at::Tensor& parameter, std::optional<c10::Sca
 
 // Gives `cast`, which has no history yet, that of such a cast of `parameter`.
 void attach_forward_cast(const at::Tensor& cast, const at::Tensor& parameter);
+
+// The parameter's accumulator, if `node` is the backward of such a cast and has no hook. Else
+// `node`.
+torch::autograd::Node& past_forward_cast(torch::autograd::Node& node);
 
 }  // namespace lazyshard

@@ -2,6 +2,7 @@
 
 #include "csrc/device/no_dispatch_guard.h"
 #include "csrc/device/streams.h"
+#include "csrc/runtime/reduce/forward_casts.h"
 #include "csrc/runtime/reduce/parameters.h"
 
 namespace lazyshard {
@@ -10,12 +11,13 @@ namespace autograd = torch::autograd;
 
 class GradHook::Hook : public autograd::FunctionPreHook {
  public:
-  explicit Hook(Receiver receiver) : receiver_(std::move(receiver)) {}
+  Hook(Receiver receiver, RowReceiver row_receiver)
+      : receiver_(std::move(receiver)), row_receiver_(std::move(row_receiver)) {}
 
   autograd::variable_list operator()(const autograd::variable_list& grads) override {
     at::Tensor narrow = std::exchange(handed_over, {});
-    if (narrow.defined()) {
-      streams.overtake(narrow.device());
+    if (narrow.defined() || rows.defined()) {
+      streams.overtake((narrow.defined() ? narrow : rows.values).device());
     }
     if (narrow.defined() && grads[0].defined()) {
       const NoDispatchGuard hidden;
@@ -23,40 +25,40 @@ class GradHook::Hook : public autograd::FunctionPreHook {
     }
     // Not a second reference, which would change the ops that a mode sees.
     const at::Tensor& grad = narrow.defined() ? narrow : grads[0];
-    if (rows.defined()) {
+    if (rows.defined() && grad.defined()) {
       receiver_(sum_of(std::exchange(rows, {}), grad));
+    } else if (rows.defined()) {
+      row_receiver_(std::exchange(rows, {}));
     } else if (grad.defined()) {
       receiver_(grad);
     }
     return {at::Tensor()};
   }
 
+  bool takes_rows() const { return static_cast<bool>(row_receiver_); }
+
   at::Tensor handed_over;
+  RowSum rows;
   StreamUses streams;
-  bool takes_rows = false;
-  at::Tensor rows;
 
  private:
   // The rows add up among themselves first, as in their dense gradient.
-  static at::Tensor sum_of(const at::Tensor& rows, const at::Tensor& other) {
-    if (!other.defined()) {
-      return rows;
-    }
+  static at::Tensor sum_of(const RowSum& rows, const at::Tensor& other) {
     const NoDispatchGuard hidden;
-    return rows.to_dense()
-        .to(c10::promoteTypes(rows.scalar_type(), other.scalar_type()))
+    return rows.to_dense(other.size(0))
+        .to(c10::promoteTypes(rows.values.scalar_type(), other.scalar_type()))
         .add_(other);
   }
 
   Receiver receiver_;
+  RowReceiver row_receiver_;
 };
 
-GradHook::GradHook(const at::Tensor& leaf, Receiver receiver, bool takes_rows)
+GradHook::GradHook(const at::Tensor& leaf, Receiver receiver, RowReceiver row_receiver)
     : leaf_(leaf),
       accumulator_(compat::grad_accumulator(leaf)),
       held_back_(std::move(compat::post_accumulate_hook(leaf))) {
-  auto hook = std::make_unique<Hook>(std::move(receiver));
-  hook->takes_rows = takes_rows;
+  auto hook = std::make_unique<Hook>(std::move(receiver), std::move(row_receiver));
   hook_ = hook.get();
   accumulator_->add_pre_hook(std::move(hook));
 }
@@ -75,14 +77,21 @@ GradHook::Hook* GradHook::find_unwatched(autograd::Node& accumulator) {
   return is_watched ? nullptr : dynamic_cast<Hook*>(hooks.front().get());
 }
 
-at::Tensor* GradHook::find_sum_of_rows() {
+bool GradHook::hand_over_rows(c10::function_ref<RowSum()> make) {
   const auto node = autograd::get_current_node();
   if (!node || compat::has_dispatch_mode() || autograd::AnomalyMode::is_enabled() ||
       !compat::is_lookup(*node) || !node->post_hooks().empty() || !node->next_edge(0).function) {
-    return nullptr;
+    return false;
   }
-  Hook* hook = find_unwatched(*node->next_edge(0).function);
-  return hook != nullptr && hook->takes_rows ? &hook->rows : nullptr;
+  Hook* hook = find_unwatched(past_forward_cast(*node->next_edge(0).function));
+  if (hook == nullptr || !hook->takes_rows()) {
+    return false;
+  }
+  const RowSum more = make();
+  const NoDispatchGuard hidden;
+  hook->streams.overtake(more.values.device());
+  hook->rows.add(more);
+  return true;
 }
 
 bool GradHook::hand_over(autograd::Node& accumulator, const at::Tensor& grad) {

@@ -1,6 +1,9 @@
 #pragma once
 
+#include <c10/util/FunctionRef.h>
+
 #include "csrc/compat/autograd.h"
+#include "csrc/runtime/reduce/row_sum.h"
 
 namespace lazyshard {
 
@@ -9,8 +12,10 @@ namespace lazyshard {
 class GradHook {
  public:
   using Receiver = std::function<void(const at::Tensor& grad)>;
+  using RowReceiver = std::function<void(const RowSum& rows)>;
 
-  GradHook(const at::Tensor& leaf, Receiver receiver, bool takes_rows);
+  // Without a `row_receiver` it takes no rows.
+  GradHook(const at::Tensor& leaf, Receiver receiver, RowReceiver row_receiver);
   ~GradHook();
   GradHook(const GradHook&) = delete;
   GradHook& operator=(const GradHook&) = delete;
@@ -18,9 +23,9 @@ class GradHook {
   // Gives a gradient to the GradHook of `accumulator`, if it has one and nothing else would have
   // seen the gradient on its way there. Autograd would first widen it to the leaf's dtype.
   static bool hand_over(torch::autograd::Node& accumulator, const at::Tensor& grad);
-  // If this thread is running a lookup's backward for such a hook, and that takes rows, the sparse
-  // tensor to add them to. See Note [Row gradients].
-  static at::Tensor* find_sum_of_rows();
+  // If this thread is running a lookup's backward for such a hook, and that takes rows, gives it
+  // what `make` returns. See Note [Row gradients].
+  static bool hand_over_rows(c10::function_ref<RowSum()> make);
 
  private:
   class Hook;

@@ -88,7 +88,7 @@ void Reducer::finish() {
       table->sum->average.sum = AverageState::Sum::kClosed;
     }
     allocate_out(*table);
-    average_rows(channel_, *table);
+    average_rows(runtime_, *table);
     table->accumulate = true;
     table->in_rows = false;
   }
@@ -97,9 +97,12 @@ void Reducer::finish() {
 void Reducer::allocate_out(Gradient& gradient) const {
   if (const Shard& shard = *gradient.parameter; !gradient.out.defined() && !given_up_) {
     const int64_t count = shard.layout.length(channel_.rank());
-    gradient.out = gradient.in_rows
-                       ? allocate_zeros(count, gradient.dtype)
-                       : allocate_elements(count, gradient.dtype, shard.device, shard.offloaded);
+    if (!gradient.in_rows) {
+      gradient.out = allocate_elements(count, gradient.dtype, shard.device, shard.offloaded);
+    } else {
+      gradient.out = shard.device.is_cpu() ? allocate_zeros(count, gradient.dtype)
+                                           : zeros_for(gradient, count);
+    }
   }
 }
 

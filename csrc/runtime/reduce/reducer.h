@@ -3,6 +3,7 @@
 #include <deque>
 #include <unordered_map>
 
+#include "csrc/runtime/reduce/row_sum.h"
 #include "csrc/runtime/shard.h"
 #include "csrc/transport/transport.h"
 
@@ -27,7 +28,7 @@ struct Gradient {
 
   bool in_rows = false;  // See Note [Row gradients].
   int64_t row_width = 0;
-  at::Tensor rows;  // What has arrived that way, as a sparse tensor.
+  RowSum rows;  // What has arrived that way.
 
   // Mixed precision's choice, or else its own dtype.
   c10::ScalarType sent_as() const {

@@ -2,8 +2,11 @@
 
 #include <ATen/Dispatch.h>
 #include <ATen/OpMathType.h>
+#include <ATen/ops/_sparse_coo_tensor_unsafe.h>
 
+#include "csrc/control/agreement.h"
 #include "csrc/control/exchange.h"
+#include "csrc/runtime/reduce/forward_casts.h"
 #include "csrc/runtime/runtime.h"
 #include "csrc/tensor/geometry.h"
 
@@ -19,11 +22,10 @@ bool has_sparse_sums(c10::ScalarType dtype) {
 
 bool may_go_in_rows(const Leaf& leaf) {
   const Shard* shard = leaf.shard.get();
-  return shard != nullptr && shard->device.is_cpu() && shard->whole_bytes() >= kSmallestTable &&
+  return shard != nullptr && !shard->offloaded && shard->whole_bytes() >= kSmallestTable &&
          leaf.tensor.dim() == 2 && leaf.tensor.is_contiguous() && !shard->layout.reorders() &&
          !leaf.is_wrapped() && !leaf.arrived && !leaf.steps_early &&
-         has_sparse_sums(shard->dtype) && leaf.gradient.dtype == shard->dtype &&
-         leaf.gradient.sent_as() == shard->dtype;
+         has_sparse_sums(shard->dtype) && leaf.gradient.dtype == shard->dtype;
 }
 
 // Some rows of a table, in ascending order.
@@ -61,50 +63,18 @@ void add_rows(const at::Tensor& out, int64_t begin, const SomeRows& rows, int64_
   });
 }
 
-}  // namespace
-
-void propose_rows(Runtime& runtime, std::span<Leaf> leaves, const Nodes& graph) {
-  if (runtime.mesh.is_replicated() || compat::has_dispatch_mode()) {
-    return;
-  }
-  struct Table {
-    Leaf* leaf;
-    int64_t room;  // For more elements of its gradient.
-    bool has_other_uses = false;
-  };
-  ska::flat_hash_map<const torch::autograd::Node*, Table> tables;  // By accumulator.
-  for (Leaf& leaf : leaves) {
-    if (may_go_in_rows(leaf)) {
-      leaf.takes_rows = leaf.gradient.in_rows = !leaf.gradient.awaited;
-      leaf.gradient.row_width = leaf.tensor.size(1);
-      if (const auto accumulator = compat::existing_grad_accumulator(leaf.tensor);
-          accumulator && accumulator->tensor_pre_hooks().empty()) {
-        tables.emplace(accumulator.get(), Table{&leaf, leaf.tensor.numel() / RowUse::kShare});
-      }
-    }
-  }
-  for (auto node = graph.begin(); !tables.empty() && node != graph.end(); ++node) {
-    for (const torch::autograd::Edge& edge : (*node)->next_edges()) {
-      if (const auto found = tables.find(edge.function.get()); found != tables.end()) {
-        auto& [leaf, room, has_other_uses] = found->second;
-        const bool is_lookup = compat::is_lookup(**node);
-        room -= is_lookup ? compat::count_incoming_elements(**node) : 0;
-        has_other_uses = has_other_uses || !is_lookup;
-        leaf->takes_rows = room >= 0;
-        leaf->gradient.in_rows = room >= 0 && !has_other_uses;
-      }
-    }
-  }
-}
-
-void average_rows(Channel& channel, Gradient& gradient) {
+void send_to_owners(Channel& channel, const Gradient& gradient, const RowSum& terms) {
   const Shard& table = *gradient.parameter;
   const int64_t row_bytes = gradient.row_width * table.itemsize();
   at::Tensor numbers;
   at::Tensor values;
   SomeRows own;
-  if (gradient.rows.defined()) {
-    const at::Tensor rows = std::exchange(gradient.rows, {}).coalesce();
+  if (terms.defined()) {
+    const std::array sizes{table.layout.numel() / gradient.row_width, gradient.row_width};
+    const at::Tensor rows =
+        at::_sparse_coo_tensor_unsafe(terms.numbers.unsqueeze(0), terms.values, sizes,
+                                      terms.values.options().layout(at::kSparse))
+            .coalesce();
     numbers = rows.indices().contiguous();
     values = rows.values().contiguous();
     own = {{numbers.const_data_ptr<int64_t>(), static_cast<size_t>(numbers.numel())},
@@ -156,6 +126,101 @@ void average_rows(Channel& channel, Gradient& gradient) {
       add_rows(gradient.out, table.layout.begin(channel.rank()), some, gradient.row_width,
                channel.size());
     }
+  }
+}
+
+// Every rank's `own`, which may be undefined, each padded with zeros to `count` elements.
+at::Tensor gather_padded(Runtime& runtime, const Gradient& gradient, const at::Tensor& own,
+                         int64_t count, c10::ScalarType dtype) {
+  const c10::Device device = gradient.parameter->device;
+  const at::Tensor mine = allocate_elements(count, dtype, device, /*offloaded=*/false).zero_();
+  if (own.defined()) {
+    mine.narrow(0, 0, own.numel()).copy_(own.reshape(-1));
+  }
+  const ChunkLayout layout(count * runtime.channel.size(), runtime.channel.size());
+  const at::Tensor all = allocate_bytes(layout.numel() * size_of(dtype), device);
+  const std::lock_guard held(runtime.lock);
+  const TransferPtr transfer = gradient.transport->all_gather({{layout, mine, 0, dtype}}, all);
+  runtime.lock.while_waiting([&] { runtime.channel.await(*transfer, kAveragingRows); });
+  return all.view(dtype);
+}
+
+void gather_and_pick(Runtime& runtime, const Gradient& gradient, const RowSum& own) {
+  Channel& channel = runtime.channel;
+  const int64_t width = gradient.row_width;
+  int64_t most = own.defined() ? own.numbers.numel() : 0;
+  all_reduce<int64_t>(channel, {&most, 1}, std::ranges::max, kAveragingRows);
+  if (most == 0) {
+    return;
+  }
+  const RowSum all{
+      gather_padded(runtime, gradient, own.numbers, most, at::kLong),
+      gather_padded(runtime, gradient, own.values, most * width, gradient.dtype).view({-1, width})};
+  if (!gradient.out.defined() || gradient.out.numel() == 0) {
+    return;
+  }
+  const auto [first, skipped] = std::div(gradient.parameter->layout.begin(channel.rank()), width);
+  const int64_t count = round_up(skipped + gradient.out.numel(), width) / width;
+  all.numbers.sub_(first).clamp_(-1, count).remainder_(count + 1);  // The others' become `count`.
+  record_current_stream(gradient.out);
+  gradient.out.add_(all.to_dense(count).view(-1).narrow(0, skipped, gradient.out.numel()),
+                    1.0 / channel.size());
+}
+
+}  // namespace
+
+void propose_rows(Runtime& runtime, std::span<Leaf> leaves, const Nodes& graph) {
+  if (runtime.mesh.is_replicated() || compat::has_dispatch_mode()) {
+    return;
+  }
+  struct Table {
+    Leaf* leaf;
+    int64_t room;  // For more elements of its gradient.
+    bool has_other_uses = false;
+  };
+  ska::flat_hash_map<const torch::autograd::Node*, Table> tables;  // By accumulator.
+  for (Leaf& leaf : leaves) {
+    if (may_go_in_rows(leaf)) {
+      leaf.takes_rows = leaf.gradient.in_rows = !leaf.gradient.awaited;
+      leaf.gradient.row_width = leaf.tensor.size(1);
+      if (const auto accumulator = compat::existing_grad_accumulator(leaf.tensor);
+          accumulator && accumulator->tensor_pre_hooks().empty()) {
+        // What a device gathers is to be at most half the table.
+        const int64_t share = std::max<int64_t>(
+            RowUse::kShare, leaf.tensor.is_cpu() ? 0 : 2 * runtime.channel.size());
+        tables.emplace(accumulator.get(), Table{&leaf, leaf.tensor.numel() / share});
+      }
+    }
+  }
+  for (auto node = graph.begin(); !tables.empty() && node != graph.end(); ++node) {
+    auto& user = const_cast<torch::autograd::Node&>(**node);
+    if (&past_forward_cast(user) != &user) {
+      continue;
+    }
+    for (const torch::autograd::Edge& edge : user.next_edges()) {
+      const auto found = tables.find(edge.function ? &past_forward_cast(*edge.function) : nullptr);
+      if (found != tables.end()) {
+        auto& [leaf, room, has_other_uses] = found->second;
+        const bool is_lookup = compat::is_lookup(user);
+        room -= is_lookup ? compat::count_incoming_elements(user) : 0;
+        has_other_uses = has_other_uses || !is_lookup;
+        leaf->takes_rows = room >= 0;
+        leaf->gradient.in_rows = room >= 0 && !has_other_uses;
+      }
+    }
+  }
+}
+
+void average_rows(Runtime& runtime, Gradient& gradient) {
+  RowSum rows = std::exchange(gradient.rows, {});
+  if (rows.defined()) {
+    rows.record_stream();
+    rows.values = rows.values.to(gradient.dtype);
+  }
+  if (gradient.parameter->device.is_cpu()) {
+    send_to_owners(runtime.channel, gradient, rows);
+  } else {
+    gather_and_pick(runtime, gradient, rows);
   }
 }
 

@@ -5,11 +5,13 @@
 
 // Note [Row gradients]
 // A large table that the graph only looks rows up in has a gradient that is mostly zeros. If that
-// is so on every rank, it gets no bucket. Its lookups hand sparse gradients past autograd wherever
+// is so on every rank, it gets no bucket. Its lookups hand their rows past autograd wherever
 // nothing could see the difference, and at the end each rank sends its rows to their owners.
 // Whatever comes dense after all is late. A table that has other uses, as under a tied head, keeps
-// its bucket, and the sparse gradient saves it one whole copy. This is for the CPU: on a device the
-// host would have to see the indices.
+// its bucket, and the rows save it one whole copy.
+//
+// On a device the host knows how many rows there are, but would have to wait to learn whose. So
+// there the rows are all-gathered, and each rank picks out its own.
 
 namespace lazyshard {
 
@@ -19,6 +21,6 @@ struct Runtime;
 void propose_rows(Runtime& runtime, std::span<Leaf> leaves, const Nodes& graph);
 
 // Collective. Adds the average of the ranks' `rows` to `out`, if that is defined.
-void average_rows(Channel& channel, Gradient& gradient);
+void average_rows(Runtime& runtime, Gradient& gradient);
 
 }  // namespace lazyshard

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+namespace lazyshard {
+
+// A table's gradient, as the terms that its rows add up from. Unlike a sparse tensor it needs no
+// kernels of its own on a device. See Note [Row gradients].
+struct RowSum {
+  at::Tensor numbers;  // Of rows, in any order and any number of times.
+  at::Tensor values;   // A row for each.
+
+  bool defined() const { return numbers.defined(); }
+  void add(const RowSum& more);
+  // For a table of `count` rows. Terms with that number are left out.
+  at::Tensor to_dense(int64_t count) const;
+  // Call on each stream that is about to use it.
+  void record_stream() const;
+};
+
+}  // namespace lazyshard
