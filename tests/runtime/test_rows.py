@@ -221,6 +221,35 @@ def test_nor_does_it_under_mixed_precision(world, device, transport):
     world(3, device).run(check_mixed_precision, transport=transport)
 
 
+@on_ranks(2, ["shm"])
+def test_a_wider_reduce_dtype_keeps_its_bucket():
+    precision = lazyshard.MixedPrecision(reduce_dtype=torch.float32)
+    model, _ = twins(nn.Embedding(2 * ROWS, WIDTH).bfloat16(), mixed_precision=precision)
+    assert cost(model, lambda: backward(model, 0)).reductions > 0
+
+
+@on_ranks(2, ["c10d", "peer"], "sim")
+def test_no_row_is_gathered_for_a_backward_that_has_failed():
+    def fail(_grad):
+        raise torch.OutOfMemoryError("no room")
+
+    model, plain = twins(table())
+    out = model(torch.arange(9).to(rank_device()))
+    if dist.get_rank() == 0:
+        out.register_hook(fail)
+    with (
+        torch.profiler.profile() as profile,
+        pytest.raises((torch.OutOfMemoryError, dist.DistError), match="no room|on rank 0"),
+    ):
+        out.sum().backward()
+    assert "aten::embedding_dense_backward" not in {event.name for event in profile.events()}
+    model.zero_grad()
+    backward(model, 0)
+    with averaging_by_hand([plain]):
+        backward(plain, 0)
+    assert_close(gradients(model), gradients(plain))
+
+
 @on_ranks(2, ["c10d", "peer"], "sim")
 def test_on_a_device_the_host_waits_for_no_row():
     model, ids = twins(table())[0], torch.arange(9 + dist.get_rank()).to(rank_device())

@@ -88,7 +88,7 @@ void Reducer::finish() {
       table->sum->average.sum = AverageState::Sum::kClosed;
     }
     allocate_out(*table);
-    average_rows(runtime_, *table);
+    average_rows(runtime_, *table, given_up_);
     table->accumulate = true;
     table->in_rows = false;
   }

@@ -25,7 +25,8 @@ bool may_go_in_rows(const Leaf& leaf) {
   return shard != nullptr && !shard->offloaded && shard->whole_bytes() >= kSmallestTable &&
          leaf.tensor.dim() == 2 && leaf.tensor.is_contiguous() && !shard->layout.reorders() &&
          !leaf.is_wrapped() && !leaf.arrived && !leaf.steps_early &&
-         has_sparse_sums(shard->dtype) && leaf.gradient.dtype == shard->dtype;
+         has_sparse_sums(shard->dtype) && leaf.gradient.dtype == shard->dtype &&
+         size_of(leaf.gradient.sent_as()) <= shard->itemsize();
 }
 
 // Some rows of a table, in ascending order.
@@ -145,12 +146,15 @@ at::Tensor gather_padded(Runtime& runtime, const Gradient& gradient, const at::T
   return all.view(dtype);
 }
 
-void gather_and_pick(Runtime& runtime, const Gradient& gradient, const RowSum& own) {
+void gather_and_pick(Runtime& runtime, const Gradient& gradient, const RowSum& own,
+                     bool has_given_up) {
+  constexpr int64_t kGivenUp = INT64_MAX;  // It may have no memory for the others' rows.
   Channel& channel = runtime.channel;
   const int64_t width = gradient.row_width;
   int64_t most = own.defined() ? own.numbers.numel() : 0;
+  most = has_given_up ? kGivenUp : most;
   all_reduce<int64_t>(channel, {&most, 1}, std::ranges::max, kAveragingRows);
-  if (most == 0) {
+  if (most == 0 || most == kGivenUp) {
     return;
   }
   const RowSum all{
@@ -211,7 +215,7 @@ void propose_rows(Runtime& runtime, std::span<Leaf> leaves, const Nodes& graph) 
   }
 }
 
-void average_rows(Runtime& runtime, Gradient& gradient) {
+void average_rows(Runtime& runtime, Gradient& gradient, bool has_given_up) {
   RowSum rows = std::exchange(gradient.rows, {});
   if (rows.defined()) {
     rows.record_stream();
@@ -220,7 +224,7 @@ void average_rows(Runtime& runtime, Gradient& gradient) {
   if (gradient.parameter->device.is_cpu()) {
     send_to_owners(runtime.channel, gradient, rows);
   } else {
-    gather_and_pick(runtime, gradient, rows);
+    gather_and_pick(runtime, gradient, rows, has_given_up);
   }
 }
 

@@ -20,7 +20,8 @@ struct Runtime;
 // Sets `takes_rows` and `gradient.in_rows` of the leaves for which this rank would go that way.
 void propose_rows(Runtime& runtime, std::span<Leaf> leaves, const Nodes& graph);
 
-// Collective. Adds the average of the ranks' `rows` to `out`, if that is defined.
-void average_rows(Runtime& runtime, Gradient& gradient);
+// Collective. Adds the average of the ranks' `rows` to `out`, if that is defined. It need not,
+// if some rank `has_given_up` its backward.
+void average_rows(Runtime& runtime, Gradient& gradient, bool has_given_up);
 
 }  // namespace lazyshard
