@@ -2,6 +2,8 @@
 
 import argparse
 import contextlib
+import functools
+import mmap
 import statistics
 import tempfile
 import time
@@ -25,6 +27,17 @@ def seconds_of(call: Callable[[], Any]) -> tuple[float, Any]:
     start = time.perf_counter()
     result = call()
     return time.perf_counter() - start, result
+
+
+def untouched_like(tensor: torch.Tensor) -> torch.Tensor:
+    """`clone` may get new pages or used ones, and those cost several times less."""
+    pages = mmap.mmap(-1, tensor.nbytes, flags=mmap.MAP_PRIVATE)
+    return torch.frombuffer(pages, dtype=tensor.dtype).view(tensor.shape)
+
+
+def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    for target, source in zip(targets, sources):
+        target.copy_(source)
 
 
 def stalls(system: str, folder: str) -> Iterator[dict[str, float]]:
@@ -62,7 +75,10 @@ def stalls(system: str, folder: str) -> Iterator[dict[str, float]]:
     blocking = statistics.median(seconds_of(lambda: save(False))[0] for _ in range(3))
     while True:
         times = {"blocking": blocking}
-        times["copy"] = seconds_of(lambda: [tensor.clone() for tensor in copies])[0]
+        fresh = [untouched_like(tensor) for tensor in copies]
+        times["copy"] = seconds_of(functools.partial(copy_all, fresh, copies))[0]
+        times["second copy"] = seconds_of(functools.partial(copy_all, fresh, copies))[0]
+        del fresh
         times["step"] = min(seconds_of(step)[0] for _ in range(2))
         times["call"], future = seconds_of(lambda: save(True))
         times["stall"] = times["call"] + seconds_of(step)[0] - times["step"]
