@@ -90,16 +90,12 @@ def _pieces_of(graph: fx.Graph, inputs: Sequence[Any]) -> dict[fx.Node, int]:
 def at_units(compile_graph: Function) -> Function:
     @functools.wraps(compile_graph)
     def compile_in_pieces(self: Any, model_: Any, inputs_: Any, **kwargs: Any) -> Any:
-        from torch._inductor import config
-
         compile_piece = functools.partial(compile_graph, self, **kwargs)
         is_dynamos = hasattr(model_, "_param_name_to_source")
         may_cut = is_dynamos and torch._dynamo.config.optimize_ddp not in (False, "no_optimization")
         pieces = _pieces_of(model_.graph, inputs_) if may_cut else {}
         if max(pieces.values(), default=0) < 2:  # The window holds two units.
             return compile_piece(model_, inputs_)
-        keeps_strides = self.config.get("keep_output_stride", config.keep_output_stride)
-        is_plain = lambda graph: keeps_strides and not any(map(_may_set_a_mode, graph.nodes))
-        return graph_pieces.compile_all(model_, inputs_, pieces, compile_piece, is_plain)
+        return graph_pieces.compile_all(model_, inputs_, pieces, compile_piece, _may_set_a_mode)
 
     return compile_in_pieces

@@ -3,17 +3,34 @@
 A model's blocks are alike, so most of its pieces need no compilation of their own.
 """
 
+import functools
+import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import fx
+from torch.utils._pytree import tree_map
 
 from lazyshard import _compat
 from lazyshard._patches.patch import Function
 
-# Whether a piece leaves torch's modes as they were, and its results' strides as eager has them.
-IsPlain = Callable[[fx.Graph], bool]
+SetsMode = Callable[[fx.Node], bool]
+
+_thread = threading.local()
+
+
+def donating_nothing(find_donated: Function) -> Function:
+    """torch tells each backward which saved tensors it may overwrite by counting the pieces down.
+
+    After a piece that has no backward it would be told another's, and overwrite a user's tensor.
+    """
+
+    @functools.wraps(find_donated)
+    def none_for_a_piece(*args: Any, **kwargs: Any) -> Any:
+        return [] if getattr(_thread, "is_compiling", False) else find_donated(*args, **kwargs)
+
+    return none_for_a_piece
 
 
 def _form_of(value: Any) -> str:
@@ -46,11 +63,11 @@ def _signature_of(graph: fx.Graph, inputs: Sequence[Any]) -> Hashable | None:
     return steps, tuple(map(_form_of, inputs)), torch.is_grad_enabled()
 
 
-def _once_for_each_kind(compile_piece: Function, is_plain: IsPlain) -> Function:
+def _once_for_each_kind(compile_piece: Function, sets_mode: SetsMode) -> Function:
     compiled: dict[Hashable, Any] = {}
 
     def compile_or_recall(piece: fx.GraphModule, inputs: Sequence[Any]) -> Any:
-        if not is_plain(piece.graph):
+        if any(map(sets_mode, piece.graph.nodes)):
             compiled.clear()
         elif (signature := _signature_of(piece.graph, inputs)) is not None:
             if signature not in compiled:
@@ -61,25 +78,44 @@ def _once_for_each_kind(compile_piece: Function, is_plain: IsPlain) -> Function:
     return compile_or_recall
 
 
+def _strided_as(model: Any, value: Any) -> Any:
+    if not isinstance(value, torch.Tensor) or str(value.stride()) == str(model.stride()):
+        return value
+    with value.fake_mode, torch.enable_grad():  # type: ignore[attr-defined]
+        return value.new_empty_strided(model.shape, model.stride()).copy_(value)
+
+
 def compile_all(
-    whole: Any, inputs: Any, pieces: dict[fx.Node, int], compile_piece: Function, is_plain: IsPlain
+    whole: Any,
+    inputs: Any,
+    pieces: dict[fx.Node, int],
+    compile_piece: Function,
+    sets_mode: SetsMode,
 ) -> Any:
     from torch._dynamo.backends import distributed
-    from torch._functorch import config
     from torch.fx.passes.split_module import split_module
+
+    results: dict[int, Any] = {}  # The first fake ones of each compiled function.
+
+    class Compiler(distributed.SubmodCompiler):
+        def run_node(self, n: fx.Node) -> Any:
+            """Where nothing was compiled, it gives the strides of eager, not the compiler's."""
+            fakes = super().run_node(n)
+            if n.op != "call_module":
+                return fakes
+            first = results.setdefault(id(self.fetch_attr(str(n.target)).submod), fakes)
+            return tree_map(_strided_as, first, fakes)
 
     # Otherwise pieces that share no value, but a buffer or the grad mode, could change places.
     split = split_module(whole, None, pieces.__getitem__, keep_original_order=True)  # type: ignore[arg-type]
     distributed.propagate_dynamo_source(whole, split)
     distributed.propagate_metadata(whole, split)
     fake_mode: Any = torch._guards.detect_fake_mode(inputs)
-    compile_piece = _once_for_each_kind(compile_piece, is_plain)
-    # torch tells each backward which saved tensors it may overwrite by counting the pieces down.
-    # After one that has no backward, it would be told another's, and overwrite a user's tensor.
-    with (
-        config.patch(donated_buffer=False),
-        torch._dynamo.utils._disable_saved_tensors_hooks_during_tracing(),
-    ):
-        distributed.SubmodCompiler(split, compile_piece, fake_mode).run(*inputs)
+    _thread.is_compiling = True
+    try:
+        with torch._dynamo.utils._disable_saved_tensors_hooks_during_tracing():
+            Compiler(split, _once_for_each_kind(compile_piece, sets_mode), fake_mode).run(*inputs)
+    finally:
+        _thread.is_compiling = False
     split.recompile()
     return split

@@ -12,6 +12,7 @@ from lazyshard._patches import (
     dcp,
     exports,
     graph_cuts,
+    graph_pieces,
     low_bit,
     muon,
     new_ops,
@@ -69,6 +70,11 @@ PATCHES = [
             compiled_graphs.without_cuda_graphs(compile_graph)
         ),
         ("self", "model_", "inputs_"),
+    ),
+    Patch(
+        "torch._functorch._aot_autograd.graph_compile",
+        "collect_bw_donated_buffer_idxs",
+        graph_pieces.donating_nothing,
     ),
     Patch("peft.peft_model", "PeftModel.save_pretrained", pointer_users.with_weights_on_host),
     Patch("peft.tuners.tuners_utils", "BaseTuner._unload_and_optionally_merge", data_ptr.comparing),

@@ -140,7 +140,8 @@ def check_inputs_survive():
     before = [x.clone() for x in inputs]
     torch.compiler.reset()
     compiled = torch.compile(twins.sharded, fullgraph=True, options={"fx_graph_cache": False})
-    compiled(inputs)[0].sum().backward()
+    for retain_graph in False, True:
+        compiled(inputs)[0].sum().backward(retain_graph=retain_graph)
     torch.compiler.reset()
     assert_close(inputs, before, rtol=0, atol=0)
 
@@ -149,3 +150,22 @@ def check_inputs_survive():
 def test_a_piece_without_a_backward_does_not_confuse_the_others(world):
     """torch tells the pieces' backwards by their order which saved tensors they may overwrite."""
     world(2).run(check_inputs_survive, transport="shm", seconds=300)
+
+
+class Halving(nn.Conv2d):
+    def forward(self, x):
+        return super().forward(x).chunk(2, 1)[0]  # A view, whose strides Inductor need not keep.
+
+
+def check_strides():
+    twins = Twins(model=nn.Sequential(*(Halving(128, 256, 3, padding=1) for _ in range(4))))
+    x = torch.randn(2, 128, 4, 4, generator=seeded(0))
+    torch.compiler.reset()
+    with torch.no_grad():
+        assert_close(torch.compile(twins.sharded, fullgraph=True)(x), twins.plain(x))
+    torch.compiler.reset()
+
+
+@pytest.mark.extra
+def test_what_follows_a_shared_piece_is_compiled_for_its_strides(world):
+    world(2).run(check_strides, transport="shm", seconds=300)
