@@ -180,8 +180,8 @@ void run_embedding_backward(const Call& call) {
   const at::Tensor grad = call.argument(0).toTensor();
   const at::Tensor indices = call.argument(1).toTensor();
   const auto copy_rows = [&] {  // The rest of the backward may write to the arguments.
-    const RowSum rows{indices.to(at::kLong, false, /*copy=*/true).reshape(-1),
-                      grad.clone(at::MemoryFormat::Contiguous).view({-1, grad.size(-1)})};
+    RowSum rows{indices.to(at::kLong, false, /*copy=*/true).reshape(-1),
+                grad.clone(at::MemoryFormat::Contiguous).view({-1, grad.size(-1)})};
     if (const int64_t padding = call.named("padding_idx").toInt(); padding >= 0) {
       rows.values.masked_fill_(rows.numbers.eq(padding).unsqueeze(1), 0);
     }
