@@ -63,6 +63,24 @@ def _signature_of(graph: fx.Graph, inputs: Sequence[Any]) -> Hashable | None:
     return steps, tuple(map(_form_of, inputs)), torch.is_grad_enabled()
 
 
+def _keeping_grad_mode(compile_piece: Function) -> Function:
+    """A piece may end inside or just after a `no_grad`, and torch 2.11 can lose track of that."""
+
+    def compile_with_mode(piece: fx.GraphModule, inputs: Sequence[Any]) -> Any:
+        changes = piece.graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
+        modes = [bool(change.args[0]) for change in changes]
+        compiled = compile_piece(piece, inputs)
+
+        def run(*args: Any) -> Any:
+            results = compiled(*args)
+            torch.set_grad_enabled(modes[-1])
+            return results
+
+        return run if modes else compiled
+
+    return compile_with_mode
+
+
 def _once_for_each_kind(compile_piece: Function, sets_mode: SetsMode) -> Function:
     compiled: dict[Hashable, Any] = {}
 
@@ -111,10 +129,11 @@ def compile_all(
     distributed.propagate_dynamo_source(whole, split)
     distributed.propagate_metadata(whole, split)
     fake_mode: Any = torch._guards.detect_fake_mode(inputs)
+    compile_piece = _once_for_each_kind(_keeping_grad_mode(compile_piece), sets_mode)
     _thread.is_compiling = True
     try:
         with torch._dynamo.utils._disable_saved_tensors_hooks_during_tracing():
-            Compiler(split, _once_for_each_kind(compile_piece, sets_mode), fake_mode).run(*inputs)
+            Compiler(split, compile_piece, fake_mode).run(*inputs)
     finally:
         _thread.is_compiling = False
     split.recompile()

@@ -102,15 +102,18 @@ def check(model, is_dynamic=False):
 
 def check_forward(forward, is_cut):
     pieces, _ = check(Model(forward), is_dynamic=forward is sizes)
-    assert pieces > 2 or not is_cut
+    assert (pieces > 2 or not is_cut) and torch.is_grad_enabled()
 
 
 @pytest.mark.parametrize(
     ("forward", "is_cut"),
-    [(f, True) for f in (teacher, shared_statistics, checkpoints_and_a_tie, autocast, near_twins)]
+    [(f, True) for f in (teacher, shared_statistics, checkpoints_and_a_tie, autocast)]
+    + [pytest.param(near_twins, True, marks=pytest.mark.core)]
     + [(f, False) for f in (sizes, inference_mode, vmap)],
 )
 def test_it_gives_the_eager_numbers(world, forward, is_cut):
+    if forward is inference_mode and torch.__version__ < "2.12":
+        pytest.skip("this torch cannot compile it for an unsharded model either")
     world(2).run(check_forward, forward, is_cut, transport="shm")
 
 
