@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.utils._pytree import tree_map
 
 from lazyshard import _compat
 from lazyshard._patches.patch import Function
@@ -97,6 +96,8 @@ def _once_for_each_kind(compile_piece: Function, sets_mode: SetsMode) -> Functio
 
 
 def _strided_as(model: Any, value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return tuple(map(_strided_as, model, value))
     if not isinstance(value, torch.Tensor) or str(value.stride()) == str(model.stride()):
         return value
     with value.fake_mode, torch.enable_grad():  # type: ignore[attr-defined]
@@ -122,7 +123,7 @@ def compile_all(
             if n.op != "call_module":
                 return fakes
             first = results.setdefault(id(self.fetch_attr(str(n.target)).submod), fakes)
-            return tree_map(_strided_as, first, fakes)
+            return _strided_as(first, fakes)
 
     # Otherwise pieces that share no value, but a buffer or the grad mode, could change places.
     split = split_module(whole, None, pieces.__getitem__, keep_original_order=True)  # type: ignore[arg-type]

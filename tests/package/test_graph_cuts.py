@@ -117,16 +117,27 @@ def test_it_gives_the_eager_numbers(world, forward, is_cut):
     world(2).run(check_forward, forward, is_cut, transport="shm")
 
 
-def check_blocks():
+def check_blocks(block):
     linear = lambda: nn.Linear(WIDTH, WIDTH)
-    model = nn.Sequential(*(nn.Sequential(linear(), nn.Tanh(), linear()) for _ in range(4)))
+    model = nn.Sequential(*(block(linear(), nn.Tanh(), linear()) for _ in range(4)))
     model[2].requires_grad_(False)
     return check(model)
 
 
 def test_a_trained_block_is_cut_in_two_and_like_pieces_are_compiled_once(world):
     # The kinds: the first piece, whose input needs no gradient; both halves; the frozen block.
-    assert world(2).run(check_blocks, transport="shm") == [(7, 4)] * 2
+    assert world(2).run(check_blocks, nn.Sequential, transport="shm") == [(7, 4)] * 2
+
+
+class Forking(nn.Sequential):
+    def forward(self, x):
+        y = self[0](x)
+        return y.cos() + self[2](y.sin())  # The piece before the second layer has two results.
+
+
+def test_so_are_those_with_several_results(world):
+    for pieces, compilations in world(2).run(check_blocks, Forking, transport="shm"):
+        assert compilations < pieces
 
 
 def gated_student(model, x, a, b, c, d):
