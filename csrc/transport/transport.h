@@ -84,7 +84,7 @@ class Transport {
   }
 
   // These are collective, in the same order on every rank, and one thread at a time.
-  // For a device's memory, and not during a backward. The host's goes over the channel.
+  // For a device's memory, and with no bucket in flight. The host's goes over the channel.
   virtual TransferPtr all_gather(const std::vector<GatherPart>& /*parts*/,
                                  const at::Tensor& /*out*/) {
     TORCH_INTERNAL_ASSERT(false, "a transport for the host has no all-gather");
