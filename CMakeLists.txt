@@ -35,6 +35,7 @@ file(GLOB_RECURSE per_message CONFIGURE_DEPENDS csrc/*.cpp dispatch/*.cpp ops/*.
 list(FILTER per_message EXCLUDE REGEX "/csrc/device/cuda/[^/]*$")  # Cuda.cmake chooses among those.
 file(GLOB per_op CONFIGURE_DEPENDS
      csrc/device/*.cpp csrc/tensor/*.cpp csrc/transport/average.cpp csrc/store/shard_store.cpp
+     csrc/control/fence_vote.cpp
      csrc/runtime/*.cpp csrc/runtime/gather/*.cpp csrc/runtime/reduce/*.cpp
      dispatch/*.cpp dispatch/handlers/*.cpp)
 list(FILTER per_op EXCLUDE REGEX "/(counting|early_stepper|leases|norms|peer_driver|private_values|queries|registry|remote_device|replicas|scopes|workers).cpp$")

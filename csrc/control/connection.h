@@ -36,7 +36,8 @@ using OperationPtr = std::shared_ptr<Operation>;
 // The socket to one peer, and its queues. No call blocks.
 class Connection {
  public:
-  static constexpr int64_t kMaxEagerBytes = 8192;
+  // Up to here, copying data once more costs less than asking for it.
+  static constexpr int64_t kMaxEagerBytes = int64_t{64} << 10U;
 
   using OnMessage = std::function<void(std::span<const std::byte>)>;
 

@@ -1,5 +1,7 @@
 #include "csrc/control/offers.h"
 
+#include <c10/util/ScopeExit.h>
+
 #include "csrc/process/gil.h"
 #include "csrc/util/hash.h"
 
@@ -136,6 +138,30 @@ TransferPtr Offers::propose(Proposal proposal, std::chrono::milliseconds patienc
                                             std::move(launch), proposal.weight, std::move(undo)}));
 }
 
+// The fence holds the context's lock, so no other thread proposes meanwhile.
+uint64_t Offers::take_riders(c10::function_ref<void()> propose_some) {
+  const auto end = c10::make_scope_exit([&] { takes_riders_ = false; });
+  takes_riders_ = true;
+  propose_some();
+  uint64_t hash = 0;
+  for (const std::shared_ptr<Offer>& rider : riders_) {
+    hash = mix(hash, rider->subject);
+  }
+  return hash;
+}
+
+void Offers::decide_riders(bool are_alike) {
+  const std::lock_guard lock(monitor_->mutex);
+  for (const std::shared_ptr<Offer>& rider : std::exchange(riders_, {})) {
+    if (are_alike) {
+      launch(rider);
+    } else {
+      rider->is_refused = true;
+      restate(*rider);
+    }
+  }
+}
+
 TransferPtr Offers::require(Among among, c10::Device device, Launch launch) {
   return make(std::make_shared<Offer>(Offer{0, among, device, std::nullopt, std::move(launch)}));
 }
@@ -150,6 +176,8 @@ TransferPtr Offers::make(const std::shared_ptr<Offer>& offer) {
   if (!offer->patience) {
     const auto among = static_cast<size_t>(offer->among);
     offer->subject = mix(mix(hash_text("required"), among), required_[among]++);
+  } else if (takes_riders_) {
+    return std::make_unique<Waiting>(*this, riders_.emplace_back(offer));
   } else if (apart_ > Objection::kWaitsForAnother || open_.contains(offer->subject)) {
     offer->undo();
     return nullptr;

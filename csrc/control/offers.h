@@ -18,6 +18,9 @@
 // it and another, which has not offered it, waits for a different one, is at a barrier or is ahead
 // of it in the program; or when the waiter's patience ends. Other offers are never declined. One
 // that is insisted on, as at the end of a backward, also holds at any later position.
+//
+// A gather in host memory can also ride on a fence. It then sends no offer: the fence's vote shows
+// whether all ranks have the same riders, and so commits or declines them.
 
 namespace lazyshard {
 
@@ -45,6 +48,9 @@ class Offers {
   TransferPtr propose(
       Proposal proposal, std::chrono::milliseconds patience, std::optional<c10::Device> device,
       Launch launch, std::function<void()> undo = [] {});
+  // The gathers that `propose_some` proposes become riders. Returns a hash of them for the vote.
+  uint64_t take_riders(c10::function_ref<void()> propose_some);
+  void decide_riders(bool are_alike);
   // A collective that all ranks make in the same order.
   TransferPtr require(Among among, c10::Device device, Launch launch);
 
@@ -101,6 +107,8 @@ class Offers {
   OfferTree tree_;
   Launcher launcher_;
   std::map<uint64_t, std::shared_ptr<Offer>> open_;
+  std::vector<std::shared_ptr<Offer>> riders_;
+  bool takes_riders_ = false;
   std::array<int64_t, 2> required_{};  // How many there have been, by Among.
 
   std::atomic<bool> uses_device_ = false;

@@ -21,10 +21,12 @@ struct FenceFlags {
   bool has_private;
   std::vector<bool> held;
   bool private_alike = false;
+  bool riders_alike = false;
 
-  void append_to(std::vector<bool>& flags, uint64_t private_digest) const {
+  void append_to(std::vector<bool>& flags, uint64_t private_digest, uint64_t riders) const {
     flags.insert(flags.end(), {away_from_home, unsettled, edited, has_private});
     append_value(flags, private_digest);
+    append_value(flags, riders);
     flags.insert(flags.end(), held.begin(), held.end());
   }
   static FenceFlags split_from(std::vector<bool>& flags, ptrdiff_t callers) {
@@ -32,8 +34,9 @@ struct FenceFlags {
                    flags[callers + 1],
                    flags[callers + 2],
                    flags[callers + 3],
-                   {flags.begin() + callers + 4 + kValueFlags, flags.end()},
-                   is_one_value(flags, callers + 4)};
+                   {flags.begin() + callers + 4 + 2 * kValueFlags, flags.end()},
+                   is_one_value(flags, callers + 4),
+                   is_one_value(flags, callers + 4 + kValueFlags)};
     flags.resize(callers);
     return own;
   }
@@ -68,11 +71,18 @@ std::vector<bool> Fences::end_epoch(std::string_view topic, Phase next, std::vec
   const auto callers = std::ssize(flags);
   const PrivateValues::Ballot privates =
       epoch.paused || topic == kEnd ? PrivateValues::Ballot() : runtime_.privates.ballot();
+  const bool ends_scope = epoch.phase == Phase::kScope && next != Phase::kScope;
+  Offers& offers = runtime_.mesh.offers();
+  const auto on_error = c10::make_scope_exit([&] { offers.decide_riders(/*are_alike=*/false); });
+  const uint64_t riders = offers.take_riders([&] {
+    if (ends_scope && topic != kEnd) {
+      runtime_.prefetcher.anticipate_forward();
+    }
+  });
   FenceFlags{holdings.away_from_home, holdings.unsettled, edited, !privates.entries.empty(),
              std::move(holdings.held)}
-      .append_to(flags, privates.digest);
+      .append_to(flags, privates.digest, riders);
   votes.flags = std::move(flags);
-  const bool ends_scope = epoch.phase == Phase::kScope && next != Phase::kScope;
   std::ranges::for_each(transports, &Transport::end_reads);
   if (ends_scope) {
     publish_homes();
@@ -84,6 +94,10 @@ std::vector<bool> Fences::end_epoch(std::string_view topic, Phase next, std::vec
     votes = runtime_.mesh.vote(topic, store.digest(), std::move(votes));
   });
   const FenceFlags any = FenceFlags::split_from(votes.flags, callers);
+  offers.decide_riders(any.riders_alike);
+  if (!any.riders_alike) {
+    runtime_.gathers.await_all();
+  }
 
   // Every rank's reads end, and then the homes may change.
   std::ranges::for_each(transports, &Transport::await_readers);
@@ -104,7 +118,7 @@ std::vector<bool> Fences::end_epoch(std::string_view topic, Phase next, std::vec
 
   retired_bytes_ = 0;
   store.start_epoch();
-  runtime_.mesh.offers().begin_epoch(store.epoch());
+  offers.begin_epoch(store.epoch());
   if (!epoch.paused) {
     if (votes.trace) {
       runtime_.prefetcher.keep_trace();
@@ -155,6 +169,7 @@ void Fences::drop_unused_models() {
       return false;
     }
     for (const auto& unit : model->units) {
+      runtime_.gathers.await(*unit);
       runtime_.prefetcher.forget(*unit);
     }
     return true;

@@ -36,9 +36,13 @@ def states_of(
     parameters = parameters_of(optimizer)
     states: list[torch.Tensor] = []
     owners: list[int] = []
-    for index, parameter in enumerate(parameters):
-        if isinstance(state := optimizer.state.get(parameter), dict):
-            own = wrappers.inner([v for v in state.values() if isinstance(v, torch.Tensor)])
-            states += own
-            owners += [index] * len(own)
-    return list(map(wrappers.carrier_of, parameters)), states, owners
+    for index, state in enumerate(map(optimizer.state.get, parameters)):
+        if isinstance(state, dict):
+            for value in state.values():
+                if isinstance(value, torch.Tensor):
+                    states.append(value)
+                    owners.append(index)
+    if not wrappers.has_any(parameters + states):
+        return parameters, states, owners
+    owners = [owner for owner, state in zip(owners, states) for _ in wrappers.inner([state])]
+    return list(map(wrappers.carrier_of, parameters)), wrappers.inner(states), owners

@@ -4,7 +4,7 @@ The inner tensors are what is sharded. See Note [Wrappers] in the native library
 """
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,11 @@ from lazyshard._core.tensor import is_sharded
 
 def is_wrapper(value: object) -> bool:
     return isinstance(value, Tensor) and hasattr(value, "__tensor_flatten__")
+
+
+def has_any(tensors: Sequence[Tensor]) -> bool:
+    """Whether any is a wrapper. Every step asks, so this tries one tensor of each type."""
+    return any(map(is_wrapper, dict(zip(map(type, tensors), tensors)).values()))
 
 
 def children_of(wrapper: Any) -> dict[str, Tensor]:
@@ -47,6 +52,9 @@ def named_inner(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 def inner(tensors: Iterable[Tensor]) -> list[Tensor]:
     """The same without names."""
+    tensors = list(tensors)
+    if not has_any(tensors):
+        return tensors
     found: list[Tensor] = []
     for tensor in tensors:
         if not is_wrapper(tensor):

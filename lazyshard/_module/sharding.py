@@ -60,14 +60,15 @@ class Sharding:
         seen = self.ignored_ids()
         whole = set(self.view_ids)
         for prefix, module in _compat.walk(root):
-            parameters = _compat.own_parameters(module)
+            if not (parameters := _compat.own_parameters(module)):
+                continue
             for name, parameter in parameters.items():
                 if parameter is None or id(parameter) in seen or nn.parameter.is_lazy(parameter):
                     continue
                 seen.add(id(parameter))
                 if prefix + name not in self.ignored_names:
                     sharded[prefix + name] = parameter
-            if parameters and must_stay_whole(module):
+            if must_stay_whole(module):
                 whole.update(map(id, parameters.values()))
         replicas = {name: p for name, p in sharded.items() if id(p) in whole} if whole else {}
         for name in replicas:

@@ -68,6 +68,71 @@ def test_a_steady_step_stays_on_the_plan_and_in_the_window():
     assert_steady(model)
 
 
+@on_ranks(3, ["c10d"])
+def test_a_step_starts_the_next_forwards_gathers_and_only_the_last_of_several_does():
+    costs = []
+    for count in 1, 3:
+        model = build()
+        parameters = list(model.parameters())
+        optimizers = [torch.optim.SGD(parameters[first::count]) for first in range(count)]
+
+        def train(model=model, optimizers=optimizers):
+            loss(model).backward()
+            for optimizer in optimizers:
+                optimizer.step()
+            model.zero_grad()
+
+        costs.append([cost(model, train) for _ in range(6)][-1])
+    assert costs[0].gathers == costs[0].prefetched_gathers == costs[0].planned_gathers > 0
+    assert costs[1].gathers == costs[1].prefetched_gathers == costs[0].gathers
+
+
+@on_ranks(3, ["c10d"])
+def test_what_a_step_has_prefetched_gives_way_to_whatever_comes_next():
+    def scale(model):
+        for parameter in model.parameters():
+            parameter.detach().mul_(0.5)
+
+    def scale_by_rank(model):
+        model.tokens.weight.detach().mul_(1 + dist.get_rank())
+
+    def read_alone(model):
+        return dist.get_rank() == 1 and model.head.weight.sum().item()
+
+    def drop_another(_):
+        other = build()
+        optimizer = torch.optim.SGD(other.parameters())
+        for _ in range(3):
+            step(other, optimizer)
+
+    for between in scale, scale_by_rank, read_alone, drop_another:
+        losses = []
+        for wrap in nn.parallel.DistributedDataParallel, lazyshard.shard:
+            torch.manual_seed(0)
+            model = GPT(layers=8, width=32, vocab=50, context=8)
+            wrapped, optimizer = wrap(model), torch.optim.SGD(model.parameters(), lr=0.1)
+            ids = torch.arange(16).view(2, 8) + dist.get_rank()
+            for index in range(7):
+                losses.append(loss_of(wrapped(ids), ids))
+                losses[-1].backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                if index in (3, 4):
+                    between(model)
+        torch.testing.assert_close(losses[7:], losses[:7])
+
+
+@on_ranks(2, ["c10d"])
+def test_the_last_reductions_travel_during_the_fence():
+    model = build()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        loss(model).backward()
+    events = sorted(profile.events(), key=lambda event: event.time_range.start)
+    names = [event.name for event in events]
+    after = names[names.index("lazyshard::fence at the end of backward()") :]
+    assert any(name.startswith("lazyshard::wait for gradients") for name in after)
+
+
 @on_ranks(2, ["c10d"])
 def test_a_late_rank_stays_on_the_plan():
     model = build()

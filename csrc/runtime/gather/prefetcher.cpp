@@ -40,7 +40,7 @@ bool Prefetcher::acquire(Shard& shard, c10::ScalarType dtype) {
   ++entry.pins;
   try {
     if (step) {
-      prefetch_planned();
+      prefetch_planned(plan(), cursor_);
     } else if (moved && is_traced && unit.successor[phase()] != nullptr) {
       try_prefetch(*unit.successor[phase()], std::nullopt, {});
     }
@@ -97,11 +97,10 @@ bool Prefetcher::try_prefetch(Unit& unit, std::optional<size_t> step,
   return true;
 }
 
-void Prefetcher::prefetch_planned() {
-  const auto ahead = plan().steps().subspan(cursor_);
+void Prefetcher::prefetch_planned(const Plan& plan, size_t step) {
+  const auto ahead = plan.steps().subspan(step);
   std::vector<const Unit*> needed_sooner;
   int depth = 0;
-  size_t step = cursor_;
   for (const auto& [unit, gathers] : ahead.first(std::min(ahead.size(), kPrefetchSight))) {
     if (gathers && (!try_prefetch(*unit, step, needed_sooner) || ++depth == kPrefetchDepth)) {
       return;
@@ -112,12 +111,31 @@ void Prefetcher::prefetch_planned() {
 }
 
 std::optional<uint64_t> Prefetcher::end_epoch() {
-  gathers_.disown_prefetches();
+  if (!trace_.empty() || epoch_.phase == Phase::kBackward) {  // Else the forward may yet come.
+    gathers_.disown_prefetches();
+    if (epoch_.phase == Phase::kForward && !epoch_.follows_backward) {
+      fences_before_forward_ = idle_fences_;
+    }
+    idle_fences_ = 0;
+  }
+  ++idle_fences_;
   current_ = nullptr;
   for (Unit* unit : std::exchange(lapped_, {})) {
     unit->laps = 0;
   }
   return trace_.empty() ? std::nullopt : std::optional(trace_.hash());
+}
+
+// A device's host runs ahead of it, which hides the offers.
+void Prefetcher::anticipate_forward() {
+  const Plan& forward = plans_[static_cast<size_t>(Phase::kForward)];
+  const auto may_ride = [](const Plan::Step& step) {
+    return step.unit->layout.device().is_cpu() &&
+           step.unit->transport->takes_offers(Occasion::kPlanned);
+  };
+  if (idle_fences_ == fences_before_forward_ && std::ranges::all_of(forward.steps(), may_ride)) {
+    prefetch_planned(forward, 0);
+  }
 }
 
 void Prefetcher::keep_trace() { plan() = std::move(trace_); }
@@ -131,8 +149,8 @@ void Prefetcher::forget(const Unit& unit) {
 void Prefetcher::begin_epoch() {
   trace_ = {};
   cursor_ = 0;
-  if (epoch_.phase == Phase::kBackward) {  // A forward may not come; a backward has begun.
-    prefetch_planned();
+  if (epoch_.phase == Phase::kBackward) {
+    prefetch_planned(plan(), 0);
   }
 }
 

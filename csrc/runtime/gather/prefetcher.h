@@ -19,13 +19,15 @@ class Prefetcher {
 
   // A fence calls these in order. The trace is the hash of what this rank used, if anything.
   std::optional<uint64_t> end_epoch();
+  // At the end of a scope. If a forward came next last time, proposes its first gathers.
+  void anticipate_forward();
   void keep_trace();
   void forget(const Unit& unit);
   void begin_epoch();
 
  private:
   std::optional<size_t> move_to(Unit& unit);
-  void prefetch_planned();
+  void prefetch_planned(const Plan& plan, size_t step);
   bool try_prefetch(Unit& unit, std::optional<size_t> step,
                     std::span<const Unit* const> needed_sooner);
   size_t phase() const { return static_cast<size_t>(epoch_.phase); }
@@ -40,6 +42,8 @@ class Prefetcher {
   Plan trace_;
   std::vector<Unit*> lapped_;
   size_t cursor_ = 0;
+  int64_t idle_fences_ = 0;            // Since a unit was last used,
+  int64_t fences_before_forward_ = 0;  // and as many as there were when the last forward began.
   Unit* current_ = nullptr;
 };
 

@@ -211,11 +211,12 @@ void BackwardPass::finish(bool completed) {
     for (auto& [device, streams] : streams_) {
       streams.overtake(device);
     }
-    reducer_->finish();
+    reducer_->start_rest();
   });
   const GradVotes votes(
       runtime_.fences.fence("the end of backward()", Phase::kForward,
                             GradVotes::cast(all_, runtime_.wants_gradient_norms, !completed)));
+  runtime_.watchdog.or_fail(kBackward, [&] { reducer_->finish(); });
   if (votes.any_failed) {
     abandon(completed);
     return;

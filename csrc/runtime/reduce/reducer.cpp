@@ -73,13 +73,24 @@ void Reducer::start_ready() {
   }
 }
 
-void Reducer::finish() {
+void Reducer::start_rest() {
   while (ready_ <= buckets_.size()) {  // The end counts as one more.
     note_ready();
   }
   while (next_ < buckets_.size()) {
     start_next(Patience::kUnlimited);
   }
+  // A device's may not be launched until this rank insists, and a column's begin when a row's end.
+  const auto is_on_device = [](const PendingBucket& pending) {
+    return !pending.bucket->front().gradient->parameter->device.is_cpu();
+  };
+  if (runtime_.mesh.is_replicated() || std::ranges::any_of(reducing_, is_on_device)) {
+    wait(0, 0, Patience::kUnlimited);
+  }
+}
+
+void Reducer::finish() {
+  start_rest();
   wait(0, 0, Patience::kUnlimited);
   for (Gradient* table : tables_) {
     const ProfilerScope reducing("reduce rows", table->parameter->name,

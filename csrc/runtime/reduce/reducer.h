@@ -46,10 +46,13 @@ class Reducer {
   // waiting for this rank elsewhere, as in a SyncBatchNorm.
   void start_ready();
 
-  // Gives it an `out` if it has none. A lack of memory can be survived only before finish().
+  // Gives it an `out` if it has none. A lack of memory can be survived only before start_rest().
   void allocate_out(Gradient& gradient) const;
 
-  // Starts the rest, with zeros for what never came, and waits for all.
+  // Starts the rest, with zeros for what never came. A fence may follow: whatever is left in flight
+  // needs no more of this rank until finish().
+  void start_rest();
+  // The same, and waits for all.
   void finish();
 
   // This rank's backward failed. It still joins each reduction, with zeros, so that its peers do
