@@ -10,7 +10,7 @@ namespace lazyshard {
 namespace tags {
 constexpr int kAgreement = 1;
 constexpr int kSetup = 2;
-constexpr int kReduce = 3;
+constexpr int kReduce = Connection::kPacedTag;
 constexpr int kReceipt = 4;
 constexpr int kWork = 5;
 constexpr int kFirstAside = 1 << 23;

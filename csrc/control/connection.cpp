@@ -169,13 +169,13 @@ bool Connection::begin_frame() {
   if (kind == Kind::kReady) {
     return needs_ready(tag, size);
   }
-  if (kind == Kind::kData && size > kMaxEagerBytes) {
+  if (kind == Kind::kData && is_long(tag, size)) {
     const std::lock_guard lock(mutex_);
     long_receive_ = take_oldest(receives_, key_of(tag, size)).value_or(nullptr);
     unfilled_ = long_receive_ ? std::exchange(long_receive_->bytes, {}) : Pieces();
     return unfilled_.size() == size;
   }
-  if ((kind != Kind::kData && kind != Kind::kMessage) || size < 0 || size > kMaxEagerBytes) {
+  if ((kind != Kind::kData && kind != Kind::kMessage) || size < 0 || is_long(tag, size)) {
     return false;
   }
   short_payload_.resize(size);

@@ -9,7 +9,7 @@
 #include "csrc/process/fork.h"
 
 // Note [Frames]
-// A connection carries frames: a header, then at most kMaxEagerBytes unless the receiver has asked
+// A connection carries frames: a header, then a short payload unless the receiver has asked
 // for more. So no peer can make this rank allocate much, or write where it has not offered to.
 //
 //   message   Goes to the link's listener.
@@ -36,8 +36,11 @@ using OperationPtr = std::shared_ptr<Operation>;
 // The socket to one peer, and its queues. No call blocks.
 class Connection {
  public:
-  // Up to here, copying data once more costs less than asking for it.
-  static constexpr int64_t kMaxEagerBytes = int64_t{64} << 10U;
+  static constexpr int64_t kMaxEagerBytes = 8192;
+  // Under this tag no sender gets far ahead of its receiver, so short data may be longer: up to
+  // where copying it once more costs as much as asking for it.
+  static constexpr Tag kPacedTag = 3;
+  static constexpr int64_t kMaxPacedBytes = int64_t{64} << 10U;
 
   using OnMessage = std::function<void(std::span<const std::byte>)>;
 
@@ -80,8 +83,11 @@ class Connection {
   template <typename T>
   using Queues = std::multimap<Key, T>;  // Equal keys stay in their order.
 
-  static Key key_of(Tag tag, int64_t size) { return {tag, size > kMaxEagerBytes}; }
-  static bool needs_ready(Tag tag, int64_t size) { return tag >= 0 && size > kMaxEagerBytes; }
+  static bool is_long(Tag tag, int64_t size) {
+    return size > (tag == kPacedTag ? kMaxPacedBytes : kMaxEagerBytes);
+  }
+  static Key key_of(Tag tag, int64_t size) { return {tag, is_long(tag, size)}; }
+  static bool needs_ready(Tag tag, int64_t size) { return tag >= 0 && is_long(tag, size); }
   void enqueue(Header header, OperationPtr payload);
   void flush();
   bool fill();

@@ -50,6 +50,7 @@ class Offers {
       Launch launch, std::function<void()> undo = [] {});
   // The gathers that `propose_some` proposes become riders. Returns a hash of them for the vote.
   uint64_t take_riders(c10::function_ref<void()> propose_some);
+  // Not after a vote that has failed: a peer may have passed it, so the receives must stay.
   void decide_riders(bool are_alike);
   // A collective that all ranks make in the same order.
   TransferPtr require(Among among, c10::Device device, Launch launch);

@@ -24,6 +24,7 @@ struct Counters {
   std::atomic<int64_t> averages = 0;     // Gradients after which all ranks are to step.
   std::atomic<bool> is_uneven = false;   // Some ranks had joined when the last were averaged.
   std::atomic<bool> has_warned = false;  // Of a step on a private parameter.
+  bool may_be_edited = false;            // Through local_shard. The context's lock guards it.
 
   void add_gathered(int64_t bytes) {
     const int64_t now = gathered_bytes += bytes;

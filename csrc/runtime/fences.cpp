@@ -73,7 +73,6 @@ std::vector<bool> Fences::end_epoch(std::string_view topic, Phase next, std::vec
       epoch.paused || topic == kEnd ? PrivateValues::Ballot() : runtime_.privates.ballot();
   const bool ends_scope = epoch.phase == Phase::kScope && next != Phase::kScope;
   Offers& offers = runtime_.mesh.offers();
-  const auto on_error = c10::make_scope_exit([&] { offers.decide_riders(/*are_alike=*/false); });
   const uint64_t riders = offers.take_riders([&] {
     if (ends_scope && topic != kEnd) {
       runtime_.prefetcher.anticipate_forward();
@@ -171,6 +170,9 @@ void Fences::drop_unused_models() {
     for (const auto& unit : model->units) {
       runtime_.gathers.await(*unit);
       runtime_.prefetcher.forget(*unit);
+      for (const ShardPtr& shard : unit->shards) {  // A backward may still hold one.
+        shard->gather.unit = shard->gather.unit != unit.get() ? shard->gather.unit : nullptr;
+      }
     }
     return true;
   });

@@ -128,6 +128,7 @@ at::Tensor local_elements(const at::Tensor& sharded, bool watched) {
     const NoDispatchGuard still_hidden;
     local.unsafeGetTensorImpl()->set_version_counter(c10::VariableVersion(0));
     context.runtime().edits.watch(storage.shared_shard(), local, std::move(loan));
+    context.runtime().prefetcher.stop_anticipating(shard);
   }
   if (!shard.device.is_cpu()) {  // A step may have run on gradients that a failure left stale.
     context.confirm_reads(/*had_failed=*/true);

@@ -122,7 +122,8 @@ TEST(Link, ClosesOnAFrameThatIsTooLongOrThatNobodyAskedFor) {
   constexpr int64_t kTooLong = Connection::kMaxEagerBytes + 1;
   for (const Header header :
        {Header{0, 0, kTooLong}, Header{0, 0, INT64_MAX}, Header{0, 0, -1}, Header{1, 7, kTooLong},
-        Header{1, -7, kTooLong}, Header{1, 5, 0}, Header{9, 0, 0}}) {
+        Header{1, -7, kTooLong}, Header{1, Connection::kPacedTag, Connection::kMaxPacedBytes + 1},
+        Header{1, 5, 0}, Header{9, 0, 0}}) {
     auto [ours, theirs] = socket_pair();
     std::vector<std::byte> memory(8);
     LinkEnd end(std::move(ours));

@@ -123,6 +123,20 @@ def test_what_a_step_has_prefetched_gives_way_to_whatever_comes_next():
 
 
 @on_ranks(2, ["c10d"])
+def test_a_forward_sees_what_the_ranks_have_done_to_their_shards_since_the_step():
+    model = build()
+    optimizer, ids = torch.optim.SGD(model.parameters()), torch.arange(50)[-8:][None]
+    seen = []
+    model.tokens.register_forward_hook(lambda _, __, rows: seen.append(rows.detach().unique()))
+    for index in range(7):
+        loss_of(model(ids), ids).backward()
+        optimizer.step()
+        if index >= 3:  # Rank 0's bytes stay as they are, and rank 1 has the last rows.
+            lazyshard.local_shard(model.tokens.weight).data[: 800 * dist.get_rank()] = index
+    assert [rows.tolist() for rows in seen[4:]] == [[3], [4], [5]]
+
+
+@on_ranks(2, ["c10d"])
 def test_the_last_reductions_travel_during_the_fence():
     model = build()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:

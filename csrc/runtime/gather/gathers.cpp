@@ -170,6 +170,7 @@ void Gathers::note_contents(CacheEntry& entry, bool are_valid) {
 void Gathers::start(Unit& unit, std::optional<size_t> step, const Shard* needed) {
   CacheEntry& entry = unit.entry;
   const auto& members = unit.layout.members;
+  count_rider(unit);
   entry.targets.clear();
   for (size_t index = 0; index < members.size(); ++index) {
     Shard& shard = *unit.shards[index];
@@ -218,7 +219,9 @@ void Gathers::await(Unit& unit) {
     }
     if (!transfer->was_declined()) {
       unit.cache->streams().hold_until(transfer->end());
-      count(entry.targets, entry.is_request, *unit.counters);
+      if (!entry.is_rider) {
+        count(entry.targets, entry.is_request, *unit.counters);
+      }
     } else if (entry.pins > 0) {
       unit.cache->streams().overtake(unit.layout.device());  // Another may have started it.
       entry.arriving = ask_owners(entry.targets, entry.buffer, *unit.counters);
@@ -227,7 +230,7 @@ void Gathers::await(Unit& unit) {
       continue;
     } else {
       note_contents(entry, /*are_valid=*/false);
-      entry.unread = false;
+      entry.unread = entry.is_rider = false;
     }
     entry.arriving.reset();
     std::erase(arriving_, &unit);
@@ -237,6 +240,19 @@ void Gathers::await(Unit& unit) {
 void Gathers::await_all() {
   while (!arriving_.empty()) {
     await(*arriving_.front());
+  }
+}
+
+void Gathers::note_riders() {
+  for (Unit* unit : arriving_) {
+    unit->entry.is_rider = true;
+  }
+}
+
+// One that is still arriving is counted like any other, when it is there.
+void Gathers::count_rider(Unit& unit) {
+  if (CacheEntry& entry = unit.entry; std::exchange(entry.is_rider, false) && !entry.arriving) {
+    count(entry.targets, /*is_request=*/false, *unit.counters);
   }
 }
 

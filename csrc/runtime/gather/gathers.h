@@ -50,6 +50,9 @@ class Gathers {
   void await_all();
   // What is still arriving was prefetched in vain.
   void disown_prefetches();
+  // It rides on a fence, and counts for the forward that next comes to its unit.
+  void note_riders();
+  void count_rider(Unit& unit);
 
   // Orders uses, for eviction and for the order of gradients.
   int64_t tick() { return ++clock_; }

@@ -20,6 +20,7 @@ bool Prefetcher::acquire(Shard& shard, c10::ScalarType dtype) {
   const size_t expected = cursor_;
   const std::optional<size_t> step = moved ? move_to(unit) : std::nullopt;
   entry.last_use = gathers_.tick();
+  gathers_.count_rider(unit);
   offers_.resume();
 
   // A prefetch may bring another dtype than this reader needs, and then a second gather follows.
@@ -130,11 +131,23 @@ std::optional<uint64_t> Prefetcher::end_epoch() {
 void Prefetcher::anticipate_forward() {
   const Plan& forward = plans_[static_cast<size_t>(Phase::kForward)];
   const auto may_ride = [](const Plan::Step& step) {
-    return step.unit->layout.device().is_cpu() &&
+    return step.unit->layout.device().is_cpu() && !step.unit->counters->may_be_edited &&
            step.unit->transport->takes_offers(Occasion::kPlanned);
   };
   if (idle_fences_ == fences_before_forward_ && std::ranges::all_of(forward.steps(), may_ride)) {
     prefetch_planned(forward, 0);
+    gathers_.note_riders();
+  }
+}
+
+void Prefetcher::stop_anticipating(const Shard& shard) {
+  if (shard.gather.unit == nullptr || std::exchange(shard.counters->may_be_edited, true)) {
+    return;
+  }
+  for (const Plan::Step& step : plans_[static_cast<size_t>(Phase::kForward)].steps()) {
+    if (CacheEntry& entry = step.unit->entry; entry.unread && entry.pins == 0 && trace_.empty()) {
+      std::ranges::fill(entry.generations, -1);
+    }
   }
 }
 

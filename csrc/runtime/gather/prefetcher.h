@@ -17,6 +17,10 @@ class Prefetcher {
   bool acquire(Shard& shard, c10::ScalarType dtype);
   static void release(Unit& unit);
 
+  // The program has been given `shard` to edit. It may do so after a step, and a gather that rides
+  // on the step's fence would miss that.
+  void stop_anticipating(const Shard& shard);
+
   // A fence calls these in order. The trace is the hash of what this rank used, if anything.
   std::optional<uint64_t> end_epoch();
   // At the end of a scope. If a forward came next last time, proposes its first gathers.

@@ -20,6 +20,7 @@ struct CacheEntry {
   bool is_request = false;          // and whether the owners have been asked for it.
   std::mutex polling;               // Several threads may wait for it, and one at a time drives it.
   bool unread = false;              // It was gathered and no op has read it yet.
+  bool is_rider = false;            // It rode on a fence, and is yet to be counted.
   int pins = 0;
   int64_t last_use = 0;
 };
