@@ -15,6 +15,7 @@ import functools
 import itertools
 import os
 import shutil
+import statistics
 import subprocess
 import tempfile
 import time
@@ -107,6 +108,15 @@ class Trainer:
             self.losses.append(loss.item())
         return min(times)
 
+    def time_gather(self) -> float:
+        """Of one layer, by every rank at once, as a request and its answer."""
+        times = []
+        for _ in range(10):
+            start = time.perf_counter()
+            lazyshard.full_tensor(next(self.model.parameters()))
+            times.append(time.perf_counter() - start)
+        return statistics.median(times)
+
 
 def train_with_ddp(layers: int) -> Iterator[list[float]]:
     trainer = Trainer(layers, nn.parallel.DistributedDataParallel)
@@ -115,8 +125,8 @@ def train_with_ddp(layers: int) -> Iterator[list[float]]:
     yield trainer.losses
 
 
-def train(layers: int) -> Iterator[tuple[list[float], list[tuple[float, float]]]]:
-    """The losses; and for no sleep and then each of COMPUTE, the step's time, and that alone."""
+def train(layers: int) -> Iterator[tuple[list[float], list[tuple[float, float]], float]]:
+    """The losses; the step's time and that alone, for no sleep and each of COMPUTE; a gather's."""
     sharded = Trainer(layers, functools.partial(lazyshard.shard, transport="c10d"))
     alone = Trainer(layers, lambda model: model)
     times = [(sharded.best_step(0), alone.best_step(0))]
@@ -124,7 +134,7 @@ def train(layers: int) -> Iterator[tuple[list[float], list[tuple[float, float]]]
     dist.broadcast(exposed, 0)
     for sleep in (multiple * exposed.item() for multiple in COMPUTE):
         times.append((sharded.best_step(sleep), alone.best_step(sleep)))
-    yield sharded.losses, times
+    yield sharded.losses, times, sharded.time_gather()
 
 
 def train_until_cut() -> Iterator[str]:
@@ -170,11 +180,12 @@ def main() -> None:
         whole, *exposed = (step - alone for step, alone in actual[0][1])
         print(
             f"{hosts} hosts, {layers} layers: losses within {error:.1e} of DDP's; "
-            f"C = {1e3 * whole:.0f} ms"
+            f"C = {1e3 * whole:.0f} ms, and a gather takes {1e3 * actual[0][2]:.0f}"
         )
         for multiple, (step, alone), left in zip(COMPUTE, actual[0][1][1:], exposed):
             print(
-                f"  with a sleep of {multiple}C: {1e3 * step:.0f} ms, and {1e3 * alone:.0f} alone: "
+                f"  with a sleep of {multiple}C, or {1e3 * multiple * whole / (3 * layers):.0f} ms "
+                f"in a layer's forward: {1e3 * step:.0f} ms, and {1e3 * alone:.0f} alone: "
                 f"{1 - left / whole:.0%} hidden",
                 flush=True,
             )
