@@ -44,26 +44,28 @@ def test_a_thread_reads_whole_steps_while_the_job_trains(_):
     model, done = lazyshard.shard(placed(nn.Linear(50, 50, bias=False))), threading.Event()
     optimizer = torch.optim.SGD(model.parameters(), lr=1, momentum=1e-30)
     model.weight.data.zero_()
+    seen, steps, has_seen_enough = [], 0, torch.tensor(False)
 
     def watch():
-        seen = []
         while dist.get_rank() == 0 and not done.wait(0.001):
             seen.append(lazyshard.full_tensor(model.weight).unique().item())
             seen.append(round(model.weight.detach().norm().item() / 50, 2))
-        return seen
 
     with ThreadPoolExecutor(1) as pool:
         watcher = pool.submit(watch)
         try:
-            for _ in range(60):
-                optimizer.zero_grad()
-                model(placed(-torch.ones(50))).sum().backward()
-                optimizer.step()
+            while not has_seen_enough and steps < 600:  # The thread may be slow to get a core.
+                for _ in range(60):
+                    optimizer.zero_grad()
+                    model(placed(-torch.ones(50))).sum().backward()
+                    optimizer.step()
+                steps += 60
+                dist.broadcast(has_seen_enough.fill_(len(set(seen)) > 3), 0)
         finally:
             done.set()
-    seen = watcher.result()
+    watcher.result()
     assert seen == sorted(seen) and (len(set(seen)) > 3 or dist.get_rank() > 0)
-    assert model.weight.unique().item() == 60
+    assert model.weight.unique().item() == steps
 
 
 @on_ranks(2)
