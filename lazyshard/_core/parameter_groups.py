@@ -44,5 +44,6 @@ def states_of(
                     owners.append(index)
     if not wrappers.has_any(parameters + states):
         return parameters, states, owners
-    owners = [owner for owner, state in zip(owners, states) for _ in wrappers.inner([state])]
-    return list(map(wrappers.carrier_of, parameters)), wrappers.inner(states), owners
+    parts = [(part, owner) for s, owner in zip(states, owners) for part in wrappers.inner([s])]
+    carriers = list(map(wrappers.carrier_of, parameters))
+    return carriers, [part for part, _ in parts], [owner for _, owner in parts]

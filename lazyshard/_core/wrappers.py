@@ -52,9 +52,6 @@ def named_inner(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 def inner(tensors: Iterable[Tensor]) -> list[Tensor]:
     """The same without names."""
-    tensors = list(tensors)
-    if not has_any(tensors):
-        return tensors
     found: list[Tensor] = []
     for tensor in tensors:
         if not is_wrapper(tensor):
