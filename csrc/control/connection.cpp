@@ -5,8 +5,6 @@ namespace {
 
 constexpr int64_t kReadAheadBytes = 4096;
 
-// What a peer may have sent ahead of this rank's receives. The protocol stays far below it.
-constexpr int64_t kMaxEarlyBytes = int64_t{256} << 20U;
 constexpr int64_t kBytesPerEarlyFrame = 128;  // Its bookkeeping.
 
 // The memory goes first, so that a waiter holds the last reference to it.
@@ -36,6 +34,10 @@ bool deliver(std::span<const std::byte> data, Operation& receive) {
 
 }  // namespace
 
+Connection::Connection(Descriptor socket, bool lends) : socket_(std::move(socket)), lends_(lends) {
+  expect_header();
+}
+
 void Connection::send(Tag tag, const OperationPtr& operation) {
   const int64_t size = operation->bytes.size();
   const std::lock_guard lock(mutex_);
@@ -46,7 +48,7 @@ void Connection::send(Tag tag, const OperationPtr& operation) {
     }
     early_bytes_ -= kBytesPerEarlyFrame;
   }
-  enqueue({Kind::kData, tag, size}, operation);
+  enqueue_data(tag, operation);
 }
 
 void Connection::send_message(const OperationPtr& operation) {
@@ -78,35 +80,56 @@ void Connection::cancel(const OperationPtr& receive) {
   }
 }
 
+void Connection::enqueue_data(Tag tag, const OperationPtr& send) {
+  const int64_t size = send->bytes.size();
+  enqueue({lends_ && size >= kMinLentBytes ? Kind::kLent : Kind::kData, tag, size}, send);
+}
+
 void Connection::enqueue(Header header, OperationPtr payload) {
   if (!closed_) {
     Frame& frame = outbox_.emplace_back(Frame{header, std::move(payload)});
-    frame.unsent = frame.payload ? std::exchange(frame.payload->bytes, {}) : Pieces();
+    if (frame.payload) {
+      std::swap(header.kind == Kind::kLent ? frame.unlent : frame.unsent, frame.payload->bytes);
+    }
     frame.unsent.prepend({reinterpret_cast<std::byte*>(&frame.header), sizeof(Header)});
     if (outbox_.size() == 1) {
-      flush();
+      flush(nullptr);
     }
   } else if (payload) {
     end_operation(*payload, Operation::State::kFailed);
   }
 }
 
-void Connection::write() {
+void Connection::write(Splicer& splicer) {
   const std::lock_guard lock(mutex_);
-  flush();
+  flush(&splicer);
 }
 
-// An error is left for read() to find, after whatever the peer has sent before it.
-void Connection::flush() {
+bool Connection::is_sending() {
+  const std::lock_guard lock(mutex_);
+  return !outbox_.empty() || !lent_.empty();
+}
+
+// Without a splicer it stops at a frame that lends. An error is left for read() to find, after
+// whatever the peer has sent before it.
+void Connection::flush(Splicer* splicer) {
   while (!outbox_.empty()) {
-    Frame& frame = outbox_.front();
-    frame.unsent.pass_to(
-        [&](msghdr* message) { return sendmsg(socket(), message, MSG_NOSIGNAL | MSG_DONTWAIT); });
-    if (frame.unsent.size() > 0) {
+    auto& [header, payload, unsent, unlent] = outbox_.front();
+    if (header.kind == Kind::kLent && splicer == nullptr) {
       break;
     }
-    if (frame.payload) {
-      end_operation(*frame.payload, Operation::State::kDone);
+    const int flags = MSG_NOSIGNAL | MSG_DONTWAIT | (unlent.size() > 0 ? MSG_MORE : 0);
+    unsent.pass_to([&](msghdr* message) { return sendmsg(socket(), message, flags); });
+    while (unsent.size() == 0 &&
+           unlent.pass_to([&](msghdr* message) { return splicer->send(socket(), *message); }) > 0) {
+    }
+    if (unsent.size() + unlent.size() > 0) {
+      break;
+    }
+    if (header.kind == Kind::kLent) {
+      lent_.push_back(std::move(payload));
+    } else if (payload) {
+      end_operation(*payload, Operation::State::kDone);
     }
     outbox_.pop_front();
   }
@@ -169,7 +192,11 @@ bool Connection::begin_frame() {
   if (kind == Kind::kReady) {
     return needs_ready(tag, size);
   }
-  if (kind == Kind::kData && is_long(tag, size)) {
+  if (kind == Kind::kReturned || kind == Kind::kIntact) {
+    const std::lock_guard lock(mutex_);
+    return !(kind == Kind::kReturned ? lent_ : returned_).empty();
+  }
+  if ((kind == Kind::kData || kind == Kind::kLent) && is_long(tag, size)) {
     const std::lock_guard lock(mutex_);
     long_receive_ = take_oldest(receives_, key_of(tag, size)).value_or(nullptr);
     unfilled_ = long_receive_ ? std::exchange(long_receive_->bytes, {}) : Pieces();
@@ -189,14 +216,28 @@ bool Connection::end_frame(const OnMessage& on_message) {
     on_message(short_payload_);
     return true;
   }
-  if (long_receive_) {
+  if (long_receive_ && kind == Kind::kData) {
     end_operation(*std::exchange(long_receive_, nullptr), Operation::State::kDone);
     return true;
   }
   const std::lock_guard lock(mutex_);
+  if (kind == Kind::kLent) {
+    returned_.push_back(std::exchange(long_receive_, nullptr));
+    enqueue({Kind::kReturned, 0, 0}, nullptr);
+    return true;
+  }
+  if (kind == Kind::kReturned || kind == Kind::kIntact) {
+    std::deque<OperationPtr>& waiting = kind == Kind::kReturned ? lent_ : returned_;
+    if (kind == Kind::kReturned) {
+      enqueue({Kind::kIntact, 0, 0}, nullptr);
+    }
+    end_operation(*waiting.front(), Operation::State::kDone);
+    waiting.pop_front();
+    return true;
+  }
   if (kind == Kind::kReady) {
     if (const auto send = take_oldest(waiting_sends_, key_of(tag, size))) {
-      enqueue({Kind::kData, tag, (*send)->bytes.size()}, *send);
+      enqueue_data(tag, *send);
       return true;
     }
     early_readies_.emplace(key_of(tag, size), size);
@@ -225,6 +266,9 @@ void Connection::close() {
     shutdown(socket(), SHUT_RDWR);
     for (Frame& frame : std::exchange(outbox_, {})) {
       pending.push_back(std::move(frame.payload));
+    }
+    for (auto* waiting : {&lent_, &returned_}) {
+      std::ranges::move(std::exchange(*waiting, {}), std::back_inserter(pending));
     }
     for (auto* queues : {&receives_, &waiting_sends_}) {
       for (auto& [key, operation] : std::exchange(*queues, {})) {

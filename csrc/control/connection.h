@@ -6,7 +6,7 @@
 #include <map>
 
 #include "csrc/control/pieces.h"
-#include "csrc/process/fork.h"
+#include "csrc/control/splicer.h"
 
 // Note [Frames]
 // A connection carries frames: a header, then a short payload unless the receiver has asked
@@ -18,6 +18,10 @@
 //   ready     A long receive has been posted. Long data waits for this, and then goes straight from
 //             the sender's memory to the receiver's. Under a negative tag there is none: the sender
 //             knows by other means that the receive is there.
+//   lent      Data whose pages the receiver reads in place, which saves one of its two copies. That
+//             is for the longest, within a host. Two more frames follow each:
+//   returned  The receiver has read it, so the send is done and its memory may change.
+//   intact    The sender had not given the memory up before that, so the receive is done.
 
 namespace lazyshard {
 
@@ -42,9 +46,16 @@ class Connection {
   static constexpr Tag kPacedTag = 3;
   static constexpr int64_t kMaxPacedBytes = int64_t{64} << 10U;
 
+  // What a peer may have sent ahead of this rank's receives. The protocol stays far below it.
+  static constexpr int64_t kMaxEarlyBytes = int64_t{256} << 20U;
+
+  // From here on, lending saves more than its two extra frames cost.
+  static constexpr int64_t kMinLentBytes = int64_t{1} << 20U;
+
   using OnMessage = std::function<void(std::span<const std::byte>)>;
 
-  explicit Connection(Descriptor socket) : socket_(std::move(socket)) { expect_header(); }
+  // The socket must not block.
+  Connection(Descriptor socket, bool lends);
 
   // For any thread. On a closed connection an operation fails at once.
   void send(Tag tag, const OperationPtr& operation);
@@ -60,14 +71,16 @@ class Connection {
   // For the link's thread alone.
   int socket() const { return socket_.get(); }
   void read(const OnMessage& on_message);
-  void write();
+  void write(Splicer& splicer);
+  // Whether the peer has yet to read, or to be told of, something that was sent.
+  bool is_sending();
   // Tells the peer that nothing more will come.
   void shut_down();
   // Fails all that is pending.
   void close();
 
  private:
-  enum class Kind : int64_t { kMessage, kData, kReady };
+  enum class Kind : int64_t { kMessage, kData, kReady, kLent, kReturned, kIntact };
   struct Header {
     Kind kind;
     Tag tag;
@@ -75,8 +88,9 @@ class Connection {
   };
   struct Frame {
     Header header;
-    OperationPtr payload;  // Null for kReady.
-    Pieces unsent{};
+    OperationPtr payload;  // If it has one.
+    Pieces unsent{};       // What is to be copied,
+    Pieces unlent{};       // and after that what is to be lent.
   };
   // Short and long data overtake one another, so they are matched apart.
   using Key = std::pair<Tag, bool>;
@@ -89,7 +103,8 @@ class Connection {
   static Key key_of(Tag tag, int64_t size) { return {tag, is_long(tag, size)}; }
   static bool needs_ready(Tag tag, int64_t size) { return tag >= 0 && is_long(tag, size); }
   void enqueue(Header header, OperationPtr payload);
-  void flush();
+  void enqueue_data(Tag tag, const OperationPtr& send);
+  void flush(Splicer* splicer);
   bool fill();
   void expect_header();
   bool begin_frame();
@@ -97,11 +112,14 @@ class Connection {
   bool keep_early(int64_t size);
 
   const Descriptor socket_;
+  const bool lends_;
   std::atomic<bool> closed_ = false;
   std::atomic<bool> has_backlog_ = false;
 
   std::mutex mutex_;
   std::deque<Frame> outbox_;
+  std::deque<OperationPtr> lent_;      // Sends that are yet to be returned.
+  std::deque<OperationPtr> returned_;  // Receives that are yet to be called intact.
   Queues<OperationPtr> receives_;
   Queues<OperationPtr> waiting_sends_;
   Queues<int64_t> early_readies_;

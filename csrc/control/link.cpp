@@ -6,6 +6,8 @@
 
 #include <algorithm>
 
+#include "csrc/control/rendezvous.h"
+
 namespace lazyshard {
 namespace {
 
@@ -15,7 +17,9 @@ constexpr std::chrono::milliseconds kFlushTime{200};
 
 Link::Link(std::vector<Descriptor> sockets) {
   for (Descriptor& socket : sockets) {
-    connections_.push_back(socket ? std::make_unique<Connection>(std::move(socket)) : nullptr);
+    const bool lends = socket && stays_on_host(socket);
+    connections_.push_back(socket ? std::make_unique<Connection>(std::move(socket), lends)
+                                  : nullptr);
   }
 }
 
@@ -110,7 +114,7 @@ void Link::poll_once(std::chrono::steady_clock::time_point deadline) {
   for (int peer = 0; peer < std::ssize(connections_); ++peer) {
     const short events = watched[peer].revents;
     if ((events & POLLOUT) != 0) {
-      connections_[peer]->write();
+      connections_[peer]->write(splicer_);
     }
     if ((events & ~POLLOUT) != 0) {
       connections_[peer]->read([&](auto bytes) { listener_.on_message(peer, bytes); });
@@ -146,7 +150,7 @@ void Link::run() {
       }
     }
   };
-  poll_while_any([](const Connection& connection) { return connection.has_backlog(); });
+  poll_while_any([](Connection& connection) { return connection.is_sending(); });
   for_each(&Connection::shut_down);
   poll_while_any([](const Connection& connection) { return !connection.is_closed(); });
   for_each(&Connection::close);

@@ -43,6 +43,7 @@ class Link {
   void wake_waiters();
 
   std::vector<std::unique_ptr<Connection>> connections_;
+  Splicer splicer_;
   Descriptor wake_;
   Listener listener_;
   std::atomic<bool> closing_ = false;

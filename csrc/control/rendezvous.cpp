@@ -241,9 +241,24 @@ std::vector<Descriptor> connect_ranks(c10d::Store& store, int rank,
   for (const Descriptor& socket : sockets) {
     if (const int on = 1; socket) {
       setsockopt(socket.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on));
+      // Within a host nothing is congested, and a default that paces, as BBR does, only costs time.
+      if (const std::string_view plain = "reno"; stays_on_host(socket)) {
+        setsockopt(socket.get(), IPPROTO_TCP, TCP_CONGESTION, plain.data(), plain.size());
+      }
     }
   }
   return sockets;
+}
+
+bool stays_on_host(const Descriptor& socket) {
+  std::array<sockaddr_in6, 2> ends{};
+  socklen_t size = sizeof(sockaddr_in6);
+  if (getsockname(socket.get(), reinterpret_cast<sockaddr*>(ends.data()), &size) != 0 ||
+      getpeername(socket.get(), reinterpret_cast<sockaddr*>(&ends[1]), &size) != 0) {
+    return false;
+  }
+  ends[0].sin6_port = ends[1].sin6_port = 0;  // IPv4 has it in the same place.
+  return std::memcmp(ends.data(), &ends[1], sizeof(sockaddr_in6)) == 0;
 }
 
 }  // namespace lazyshard

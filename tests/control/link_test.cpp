@@ -1,8 +1,11 @@
 #include "csrc/control/link.h"
 
+#include <fcntl.h>
 #include <gtest/gtest.h>
 #include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <poll.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
 
@@ -36,9 +39,55 @@ struct LinkEnd {
 
 std::pair<Descriptor, Descriptor> socket_pair() {
   std::array<int, 2> ends{};
-  EXPECT_EQ(socketpair(AF_UNIX, SOCK_STREAM, 0, ends.data()), 0);
+  EXPECT_EQ(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends.data()), 0);
   return {Descriptor(ends[0]), Descriptor(ends[1])};
 }
+
+// The two ends of a job of two ranks.
+std::pair<Descriptor, Descriptor> tcp_pair() {
+  c10d::HashStore store;
+  const auto join = [&](int rank) {
+    return std::move(connect_ranks(store, rank, {0, 1}, std::chrono::seconds(20))[1 - rank]);
+  };
+  auto first = std::async(std::launch::async, join, 0);
+  Descriptor second = join(1);
+  return {first.get(), std::move(second)};
+}
+
+Pieces whole(std::vector<std::byte>& bytes) { return Pieces({bytes.data(), std::ssize(bytes)}); }
+
+// What Note [Frames] describes, for a test that plays the peer.
+struct WireHeader {
+  enum : int64_t { kMessage, kData, kReady, kLent, kReturned, kIntact };
+  int64_t kind = 0;
+  int64_t tag = 0;
+  int64_t size = 0;
+};
+
+// Plays a peer, on a socket that it makes block.
+struct Impostor {
+  explicit Impostor(Descriptor end) : socket(std::move(end)) {
+    const timeval patience{20, 0};
+    fcntl(socket.get(), F_SETFL, 0);
+    setsockopt(socket.get(), SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof(patience));
+  }
+  void say(WireHeader header, std::span<const std::byte> payload = {}) const {
+    EXPECT_EQ(send(socket.get(), &header, sizeof(header), 0), sizeof(header));
+    if (!payload.empty()) {
+      EXPECT_EQ(send(socket.get(), payload.data(), payload.size(), 0), payload.size());
+    }
+  }
+  int64_t hear(std::span<std::byte> payload = {}) const {
+    WireHeader header;
+    EXPECT_EQ(recv(socket.get(), &header, sizeof(header), MSG_WAITALL), sizeof(header));
+    if (!payload.empty()) {
+      EXPECT_EQ(recv(socket.get(), payload.data(), payload.size(), MSG_WAITALL), payload.size());
+    }
+    return header.kind;
+  }
+
+  Descriptor socket;
+};
 
 // In pieces of up to `longest` bytes, some of them empty.
 Pieces cut(std::vector<std::byte>& bytes, int64_t longest, std::mt19937& random) {
@@ -97,7 +146,6 @@ TEST(Link, UnderANegativeTagOnlyTheDataTravelsAndACancelledReceiveIsPassedOver) 
   std::vector<std::byte> sent(2 * Connection::kMaxEagerBytes, std::byte{7});
   std::vector<std::byte> untouched(sent.size());
   std::vector<std::byte> received(sent.size());
-  const auto whole = [](auto& bytes) { return Pieces({bytes.data(), std::ssize(bytes)}); };
   LinkEnd receiver(std::move(right));
   const OperationPtr cancelled = receiver.link.receive(0, -1, whole(untouched), nullptr);
   const OperationPtr standing = receiver.link.receive(0, -1, whole(received), nullptr);
@@ -114,16 +162,13 @@ TEST(Link, UnderANegativeTagOnlyTheDataTravelsAndACancelledReceiveIsPassedOver) 
 }
 
 TEST(Link, ClosesOnAFrameThatIsTooLongOrThatNobodyAskedFor) {
-  struct Header {
-    int64_t kind;
-    int64_t tag;
-    int64_t size;
-  };
+  using Header = WireHeader;
   constexpr int64_t kTooLong = Connection::kMaxEagerBytes + 1;
   for (const Header header :
        {Header{0, 0, kTooLong}, Header{0, 0, INT64_MAX}, Header{0, 0, -1}, Header{1, 7, kTooLong},
         Header{1, -7, kTooLong}, Header{1, Connection::kPacedTag, Connection::kMaxPacedBytes + 1},
-        Header{1, 5, 0}, Header{9, 0, 0}}) {
+        Header{1, 5, 0}, Header{Header::kLent, 5, 8}, Header{Header::kLent, 7, kTooLong},
+        Header{Header::kReturned}, Header{Header::kIntact}, Header{9, 0, 0}}) {
     auto [ours, theirs] = socket_pair();
     std::vector<std::byte> memory(8);
     LinkEnd end(std::move(ours));
@@ -132,6 +177,133 @@ TEST(Link, ClosesOnAFrameThatIsTooLongOrThatNobodyAskedFor) {
     EXPECT_EQ(end.wait(pending), State::kFailed);
     EXPECT_TRUE(is_dropped(theirs));
     EXPECT_EQ(end.messages, 0);
+  }
+}
+
+TEST(Link, LendsBothWaysAtOnceAmongCopiesAndASendsMemoryMayChangeOnceItIsDone) {
+  auto [left, right] = tcp_pair();
+  std::array<std::vector<std::byte>, 16> sent;
+  std::array<std::vector<std::byte>, sent.size()> received;
+  std::array<LinkEnd, 2> ends{LinkEnd(std::move(left)), LinkEnd(std::move(right))};
+  std::mt19937 random(0);
+  for (size_t index = 0; index < sent.size(); ++index) {
+    sent[index].resize(1 + random() % (3 * Connection::kMinLentBytes));
+    std::ranges::generate(sent[index],
+                          [next = index]() mutable { return std::byte(next++ % 251); });
+    received[index].resize(sent[index].size());
+  }
+  const auto expected = sent;
+  std::vector<OperationPtr> sends;
+  std::vector<OperationPtr> receives;
+  for (size_t index = 0; index < sent.size(); ++index) {
+    const int64_t longest = int64_t{512} << (random() % 13);
+    Link& from = ends[index % 2].link;
+    Link& to = ends[1 - index % 2].link;
+    sends.push_back(from.send(0, 0, cut(sent[index], longest, random), nullptr));
+    receives.push_back(to.receive(0, 0, cut(received[index], longest, random), nullptr));
+  }
+  for (size_t index = 0; index < sent.size(); ++index) {
+    ASSERT_EQ(ends[index % 2].wait(sends[index]), State::kDone);
+    std::ranges::fill(sent[index], std::byte{255});
+  }
+  for (size_t index = 0; index < sent.size(); ++index) {
+    ASSERT_EQ(ends[1 - index % 2].wait(receives[index]), State::kDone);
+  }
+  EXPECT_TRUE(received == expected);
+}
+
+TEST(Link, ALentSendEndsOnlyWhenItIsReturnedOrThePeerIsGone) {
+  for (const bool returns : {true, false}) {
+    auto [ours, theirs] = tcp_pair();
+    std::vector<std::byte> sent(Connection::kMinLentBytes, std::byte{7});
+    std::vector<std::byte> received(sent.size());
+    LinkEnd end(std::move(ours));
+    Impostor peer(std::move(theirs));
+    const OperationPtr lent = end.link.send(0, -1, whole(sent), nullptr);
+    ASSERT_EQ(peer.hear(received), WireHeader::kLent);
+    EXPECT_TRUE(received == sent);
+    ASSERT_TRUE(end.link.send_message(0, {}));
+    ASSERT_EQ(peer.hear(), WireHeader::kMessage);  // So the link is past the lent frame.
+    EXPECT_EQ(lent->state, State::kPending);
+    if (returns) {
+      peer.say({WireHeader::kReturned});
+      EXPECT_EQ(peer.hear(), WireHeader::kIntact);
+    }
+    peer.socket = Descriptor();
+    EXPECT_EQ(end.wait(lent), returns ? State::kDone : State::kFailed);
+  }
+}
+
+TEST(Link, LentDataCountsOnlyIfTheSenderThenCallsItIntact) {
+  for (const bool is_intact : {true, false}) {
+    auto [ours, theirs] = tcp_pair();
+    std::vector<std::byte> sent(Connection::kMinLentBytes, std::byte{7});
+    std::vector<std::byte> received(sent.size());
+    LinkEnd end(std::move(ours));
+    Impostor peer(std::move(theirs));
+    const OperationPtr receive = end.link.receive(0, -1, whole(received), nullptr);
+    peer.say({WireHeader::kLent, -1, std::ssize(sent)}, sent);
+    ASSERT_EQ(peer.hear(), WireHeader::kReturned);
+    EXPECT_EQ(receive->state, State::kPending);
+    if (is_intact) {
+      peer.say({WireHeader::kIntact});
+    }
+    peer.socket = Descriptor();
+    EXPECT_EQ(end.wait(receive), is_intact ? State::kDone : State::kFailed);
+  }
+}
+
+TEST(Splicer, CopiesIfItGetsNoPipe) {
+  const auto [ours, theirs] = tcp_pair();
+  char byte = 'a';
+  iovec piece{&byte, 1};
+  rlimit limit{};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  const rlimit none{0, limit.rlim_max};
+  ASSERT_EQ(setrlimit(RLIMIT_NOFILE, &none), 0);
+  const int64_t count = Splicer().send(ours.get(), {.msg_iov = &piece, .msg_iovlen = 1});
+  setrlimit(RLIMIT_NOFILE, &limit);
+  ASSERT_EQ(count, 1);
+  byte = 'b';
+  pollfd readable{theirs.get(), POLLIN, 0};
+  ASSERT_EQ(poll(&readable, 1, 20000), 1);
+  ASSERT_EQ(recv(theirs.get(), &byte, 1, 0), 1);
+  EXPECT_EQ(byte, 'a');
+}
+
+TEST(Link, ClosesOnAPeerThatSendsTooFarAheadOfTheReceives) {
+  auto [ours, theirs] = socket_pair();
+  LinkEnd end(std::move(ours));
+  const Impostor peer(std::move(theirs));
+  const WireHeader header{WireHeader::kData, 7, Connection::kMaxEagerBytes};
+  std::vector<std::byte> frame(sizeof(header) + header.size);
+  std::memcpy(frame.data(), &header, sizeof(header));
+  int64_t sent = 0;
+  while (sent < 2 * Connection::kMaxEarlyBytes &&
+         send(peer.socket.get(), frame.data(), frame.size(), MSG_NOSIGNAL) == std::ssize(frame)) {
+    sent += header.size;
+  }
+  EXPECT_NEAR(sent, Connection::kMaxEarlyBytes, Connection::kMaxEarlyBytes / 16);
+}
+
+TEST(Splicer, SurvivesAPeerThatIsGone) {
+  auto [ours, theirs] = tcp_pair();
+  theirs = Descriptor();
+  shutdown(ours.get(), SHUT_WR);
+  char byte = 0;
+  iovec piece{&byte, 1};
+  std::thread([&, socket = ours.get()] {
+    EXPECT_EQ(Splicer().send(socket, {.msg_iov = &piece, .msg_iovlen = 1}), -1);
+  }).join();
+}
+
+TEST(Rendezvous, ConnectionsWithinAHostAreNotPaced) {
+  const auto [left, right] = tcp_pair();
+  for (const int socket : {left.get(), right.get()}) {
+    std::array<char, 16> name{};
+    socklen_t size = name.size();
+    ASSERT_EQ(getsockopt(socket, IPPROTO_TCP, TCP_CONGESTION, name.data(), &size), 0);
+    EXPECT_STREQ(name.data(), "reno");
   }
 }
 
