@@ -241,7 +241,7 @@ std::vector<Descriptor> connect_ranks(c10d::Store& store, int rank,
   for (const Descriptor& socket : sockets) {
     if (const int on = 1; socket) {
       setsockopt(socket.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on));
-      // Within a host nothing is congested, and a default that paces, as BBR does, only costs time.
+      // Within a host nothing is congested, and a default such as BBR only holds the rate down.
       if (const std::string_view plain = "reno"; stays_on_host(socket)) {
         setsockopt(socket.get(), IPPROTO_TCP, TCP_CONGESTION, plain.data(), plain.size());
       }
@@ -256,6 +256,13 @@ bool stays_on_host(const Descriptor& socket) {
   if (getsockname(socket.get(), reinterpret_cast<sockaddr*>(ends.data()), &size) != 0 ||
       getpeername(socket.get(), reinterpret_cast<sockaddr*>(&ends[1]), &size) != 0) {
     return false;
+  }
+  // A host name may stand for 127.0.1.1, which is called from 127.0.0.1.
+  if (sockaddr_in peer{}; ends[1].sin6_family == AF_INET) {
+    std::memcpy(&peer, &ends[1], sizeof(peer));
+    if (ntohl(peer.sin_addr.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET) {
+      return true;
+    }
   }
   ends[0].sin6_port = ends[1].sin6_port = 0;  // IPv4 has it in the same place.
   return std::memcmp(ends.data(), &ends[1], sizeof(sockaddr_in6)) == 0;

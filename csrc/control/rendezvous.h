@@ -17,7 +17,7 @@ std::vector<Descriptor> connect_ranks(c10d::Store& store, int rank,
                                       const std::vector<int>& global_ranks,
                                       std::chrono::milliseconds timeout);
 
-// Whether both ends of a connection have the same address.
+// Whether the other end has this end's address, or a loopback address.
 bool stays_on_host(const Descriptor& socket);
 
 }  // namespace lazyshard

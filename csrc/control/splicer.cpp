@@ -8,44 +8,50 @@
 #include <array>
 #include <cerrno>
 #include <csignal>
+#include <utility>
 
 namespace lazyshard {
 namespace {
 
-constexpr int kPipeBytes = 1 << 20;  // The most that Linux gives by default.
+// A user's pipes may hold 64 MB in all, by default. Past that, the user's new pipes are tiny.
+constexpr int kPipeBytes = 256 << 10;
 
 }  // namespace
 
-bool Splicer::open() {
+std::optional<Splicer::Pipe> Splicer::open_pipe() {
   std::array<int, 2> ends{-1, -1};
   if (pipe2(ends.data(), O_CLOEXEC | O_NONBLOCK) != 0) {
-    return false;
+    return std::nullopt;
   }
-  read_end_ = Descriptor(ends[0]);
-  write_end_ = Descriptor(ends[1]);
-  null_ = Descriptor(::open("/dev/null", O_WRONLY | O_CLOEXEC));
+  Pipe pipe{Descriptor(ends[0]), Descriptor(ends[1]),
+            Descriptor(open("/dev/null", O_WRONLY | O_CLOEXEC))};
   sigset_t signals{};
   sigemptyset(&signals);
   sigaddset(&signals, SIGPIPE);
-  return null_ && fcntl(write_end_.get(), F_SETPIPE_SZ, kPipeBytes) >= 0 &&
-         pthread_sigmask(SIG_BLOCK, &signals, nullptr) == 0;
+  const bool is_ready = pipe.null && fcntl(ends[1], F_SETPIPE_SZ, kPipeBytes) >= 0 &&
+                        pthread_sigmask(SIG_BLOCK, &signals, nullptr) == 0;
+  return is_ready ? std::optional(std::move(pipe)) : std::nullopt;
 }
 
 int64_t Splicer::send(int socket, const msghdr& message) {
-  if (!is_refused_ && (write_end_ || open())) {
-    const int64_t offered = vmsplice(write_end_.get(), message.msg_iov, message.msg_iovlen, 0);
-    const int64_t taken =
-        offered > 0 ? splice(read_end_.get(), nullptr, socket, nullptr, offered, 0) : -1;
-    const bool works = offered > 0 && (taken >= 0 || errno == EAGAIN);
+  if (!std::exchange(has_tried_, true)) {
+    pipe_ = open_pipe();
+  }
+  const int64_t offered =
+      pipe_ ? vmsplice(pipe_->write_end.get(), message.msg_iov, message.msg_iovlen, 0) : -1;
+  if (pipe_ && offered > 0) {
+    const int source = pipe_->read_end.get();
+    const int64_t taken = splice(source, nullptr, socket, nullptr, offered, 0);
+    const bool has_worked = taken >= 0 || errno == EAGAIN;
     // The next socket must find the pipe empty.
     const int64_t left = offered - std::max<int64_t>(taken, 0);
-    is_refused_ = !works || (left > 0 && splice(read_end_.get(), nullptr, null_.get(), nullptr,
-                                                left, 0) != left);
-    if (works) {
+    if (left > 0 && splice(source, nullptr, pipe_->null.get(), nullptr, left, 0) != left) {
+      pipe_.reset();
+    }
+    if (has_worked) {
       return taken;
     }
   }
-  is_refused_ = true;
   return sendmsg(socket, &message, MSG_NOSIGNAL | MSG_DONTWAIT);
 }
 

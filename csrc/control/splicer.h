@@ -2,6 +2,8 @@
 
 #include <sys/socket.h>
 
+#include <optional>
+
 #include "csrc/process/fork.h"
 
 namespace lazyshard {
@@ -16,12 +18,15 @@ class Splicer {
   int64_t send(int socket, const msghdr& message);
 
  private:
-  bool open();
+  struct Pipe {
+    Descriptor read_end;
+    Descriptor write_end;
+    Descriptor null;  // What a socket does not take goes there.
+  };
+  static std::optional<Pipe> open_pipe();
 
-  Descriptor read_end_;
-  Descriptor write_end_;
-  Descriptor null_;
-  bool is_refused_ = false;
+  std::optional<Pipe> pipe_;
+  bool has_tried_ = false;
 };
 
 }  // namespace lazyshard

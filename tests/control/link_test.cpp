@@ -297,7 +297,22 @@ TEST(Splicer, SurvivesAPeerThatIsGone) {
   }).join();
 }
 
-TEST(Rendezvous, ConnectionsWithinAHostAreNotPaced) {
+TEST(Rendezvous, TwoLoopbackAddressesAreOneHost) {
+  const Descriptor listener(socket(AF_INET, SOCK_STREAM, 0));
+  const Descriptor caller(socket(AF_INET, SOCK_STREAM, 0));
+  sockaddr_in place{.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK + 256)}};
+  auto* address = reinterpret_cast<sockaddr*>(&place);
+  socklen_t size = sizeof(place);
+  ASSERT_EQ(bind(listener.get(), address, size), 0);
+  ASSERT_EQ(listen(listener.get(), 1), 0);
+  ASSERT_EQ(getsockname(listener.get(), address, &size), 0);
+  EXPECT_FALSE(stays_on_host(caller));
+  ASSERT_EQ(connect(caller.get(), address, size), 0);
+  EXPECT_TRUE(stays_on_host(caller));
+  EXPECT_TRUE(stays_on_host(Descriptor(accept(listener.get(), nullptr, nullptr))));
+}
+
+TEST(Rendezvous, ConnectionsWithinAHostUseReno) {
   const auto [left, right] = tcp_pair();
   for (const int socket : {left.get(), right.get()}) {
     std::array<char, 16> name{};
