@@ -33,7 +33,7 @@ from lazyshard.check._job import Job
 
 WIDTH = 128
 LAYERS = 12, 48
-COMPUTE = 2, 4  # The sleep over C.
+COMPUTE = 2, 4, 8  # The sleep over C.
 
 
 def ip(command: str) -> None:
