@@ -283,7 +283,7 @@ TEST(Link, ClosesOnAPeerThatSendsTooFarAheadOfTheReceives) {
          send(peer.socket.get(), frame.data(), frame.size(), MSG_NOSIGNAL) == std::ssize(frame)) {
     sent += header.size;
   }
-  EXPECT_NEAR(sent, Connection::kMaxEarlyBytes, Connection::kMaxEarlyBytes / 16);
+  EXPECT_NEAR(sent, Connection::kMaxEarlyBytes, Connection::kMaxEarlyBytes / 16.0);
 }
 
 TEST(Splicer, SurvivesAPeerThatIsGone) {
