@@ -4,13 +4,17 @@ namespace lazyshard {
 namespace {
 
 constexpr int64_t kReadAheadBytes = 4096;
-
 constexpr int64_t kBytesPerEarlyFrame = 128;  // Its bookkeeping.
 
 // The memory goes first, so that a waiter holds the last reference to it.
 void end_operation(Operation& operation, Operation::State state) {
   operation.owner.reset();
   operation.state = state;
+}
+
+void end_oldest(std::deque<OperationPtr>& operations) {
+  end_operation(*operations.front(), Operation::State::kDone);
+  operations.pop_front();
 }
 
 template <typename Map>
@@ -226,13 +230,13 @@ bool Connection::end_frame(const OnMessage& on_message) {
     enqueue({Kind::kReturned, 0, 0}, nullptr);
     return true;
   }
-  if (kind == Kind::kReturned || kind == Kind::kIntact) {
-    std::deque<OperationPtr>& waiting = kind == Kind::kReturned ? lent_ : returned_;
-    if (kind == Kind::kReturned) {
-      enqueue({Kind::kIntact, 0, 0}, nullptr);
-    }
-    end_operation(*waiting.front(), Operation::State::kDone);
-    waiting.pop_front();
+  if (kind == Kind::kReturned) {
+    enqueue({Kind::kIntact, 0, 0}, nullptr);
+    end_oldest(lent_);
+    return true;
+  }
+  if (kind == Kind::kIntact) {
+    end_oldest(returned_);
     return true;
   }
   if (kind == Kind::kReady) {

@@ -54,6 +54,12 @@ std::pair<Descriptor, Descriptor> tcp_pair() {
   return {first.get(), std::move(second)};
 }
 
+std::vector<std::byte> counting_from(size_t first, size_t size) {
+  std::vector<std::byte> bytes(size);
+  std::ranges::generate(bytes, [&] { return std::byte(first++ % 251); });
+  return bytes;
+}
+
 Pieces whole(std::vector<std::byte>& bytes) { return Pieces({bytes.data(), std::ssize(bytes)}); }
 
 // What Note [Frames] describes, for a test that plays the peer.
@@ -99,11 +105,15 @@ Pieces cut(std::vector<std::byte>& bytes, int64_t longest, std::mt19937& random)
   return Pieces(spans);
 }
 
+bool becomes_readable(const Descriptor& socket) {
+  pollfd readable{socket.get(), POLLIN, 0};
+  return poll(&readable, 1, 20000) == 1;
+}
+
 // Whether the other end closes without having said anything.
 bool is_dropped(const Descriptor& socket) {
-  pollfd readable{socket.get(), POLLIN, 0};
   char byte = 0;
-  return poll(&readable, 1, 20000) == 1 && recv(socket.get(), &byte, 1, 0) <= 0;
+  return becomes_readable(socket) && recv(socket.get(), &byte, 1, 0) <= 0;
 }
 
 }  // namespace
@@ -116,9 +126,7 @@ TEST(Link, MatchesSendsOfAnySizeAndPiecesInOrderWhicheverSideIsFirst) {
   LinkEnd receiver(std::move(right));
   std::mt19937 random(0);
   for (size_t index = 0; index < sent.size(); ++index) {
-    sent[index].resize(1 + random() % (size_t{1} << (random() % 21)));
-    std::ranges::generate(sent[index],
-                          [next = index]() mutable { return std::byte(next++ % 251); });
+    sent[index] = counting_from(index, 1 + random() % (size_t{1} << (random() % 21)));
     received[index].resize(sent[index].size());
   }
   std::vector<OperationPtr> sends;
@@ -187,9 +195,7 @@ TEST(Link, LendsBothWaysAtOnceAmongCopiesAndASendsMemoryMayChangeOnceItIsDone) {
   std::array<LinkEnd, 2> ends{LinkEnd(std::move(left)), LinkEnd(std::move(right))};
   std::mt19937 random(0);
   for (size_t index = 0; index < sent.size(); ++index) {
-    sent[index].resize(1 + random() % (3 * Connection::kMinLentBytes));
-    std::ranges::generate(sent[index],
-                          [next = index]() mutable { return std::byte(next++ % 251); });
+    sent[index] = counting_from(index, 1 + random() % (3 * Connection::kMinLentBytes));
     received[index].resize(sent[index].size());
   }
   const auto expected = sent;
@@ -265,8 +271,7 @@ TEST(Splicer, CopiesIfItGetsNoPipe) {
   setrlimit(RLIMIT_NOFILE, &limit);
   ASSERT_EQ(count, 1);
   byte = 'b';
-  pollfd readable{theirs.get(), POLLIN, 0};
-  ASSERT_EQ(poll(&readable, 1, 20000), 1);
+  ASSERT_TRUE(becomes_readable(theirs));
   ASSERT_EQ(recv(theirs.get(), &byte, 1, 0), 1);
   EXPECT_EQ(byte, 'a');
 }
@@ -345,8 +350,7 @@ TEST(Rendezvous, AcceptsOnlyThoseWhoHaveTheTokenAndThenClosesItsPort) {
   const std::vector<Descriptor> second = join(1);
   const std::vector<Descriptor> sockets = first.get();
   ASSERT_EQ(send(second[0].get(), "x", 1, 0), 1);
-  pollfd readable{sockets[1].get(), POLLIN, 0};
-  EXPECT_EQ(poll(&readable, 1, 20000), 1);
+  EXPECT_TRUE(becomes_readable(sockets[1]));
   EXPECT_TRUE(is_dropped(silent));
   EXPECT_FALSE(call());
 }
