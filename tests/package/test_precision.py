@@ -26,13 +26,14 @@ BF16 = MixedPrecision(torch.bfloat16)
 
 @on_ranks(2, ["c10d", "_backend"])
 def test_forward_is_narrow_and_everything_else_is_not():
-    figures = []
+    # So backward reads the first layer too. A prefetch that no op reads may or may not be sent.
+    figures, x = [], torch.ones(64, requires_grad=True)
     for precision in None, BF16:
         model = nn.Sequential(*(nn.Linear(64, 64) for _ in range(12)))
         lazyshard.shard(model, mixed_precision=precision)
         optimizer = torch.optim.Adam(model.parameters())
         for _ in range(3):
-            (output := model(torch.ones(64))).sum().backward()
+            (output := model(x)).sum().backward()
             optimizer.step()
         figures.append(lazyshard.stats(model))
     assert output.dtype == model[3](torch.ones(64)).dtype == torch.bfloat16
