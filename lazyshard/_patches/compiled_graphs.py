@@ -1,5 +1,6 @@
 """Runs Inductor's graphs, whose kernels take raw pointers, on sharded inputs."""
 
+import contextlib
 import copy
 import functools
 import warnings
@@ -28,9 +29,10 @@ def _run_gathered(run: Callable[..., Any], inputs: list[Any], mutated: set[int])
                 "Make that write outside torch.compile."
             )
         inputs[index] = whole
+    scratch = [lazy[index] for index in lazy.keys() & mutated - copies.keys()]
     pins = Pins([x for index, x in lazy.items() if index not in mutated], writable=False)
     try:
-        with gathered(*(lazy[index] for index in lazy.keys() & mutated - copies.keys())):
+        with gathered(*scratch) if scratch else contextlib.nullcontext():
             outputs = run(inputs)
     finally:
         pins.release()
