@@ -6,7 +6,7 @@
 
 #include "dispatch/casts.h"
 #include "dispatch/counting.h"
-#include "dispatch/rows.h"
+#include "dispatch/lookup_backward.h"
 #include "dispatch/run.h"
 #include "dispatch/whole_tensors.h"
 
@@ -181,9 +181,9 @@ class Registrar final {
       wrap(DispatchKey::AutogradCPU, run);
       wrap(kShardedKey, run);
     }
-    if (name.name == "aten::embedding_backward") {
+    if (const LookupBackward run = lookup_backward(name.name)) {
       for (const DispatchKey key : kDeviceKeys) {
-        wrap(c10::getAutogradKeyFromBackend(c10::toBackendComponent(key)), run_embedding_backward);
+        wrap(c10::getAutogradKeyFromBackend(c10::toBackendComponent(key)), run);
       }
     }
     if (auto counting = counting_kernel(*op); counting && !has(kCountingKey)) {

@@ -4,7 +4,8 @@
 #include <ATen/ops/tensor.h>
 
 #include "csrc/device/no_dispatch_guard.h"
-#include "csrc/runtime/reduce/grad_hook.h"
+#include "csrc/runtime/cast_storage.h"
+#include "csrc/runtime/gather/row_use.h"
 #include "csrc/tensor/geometry.h"
 
 namespace lazyshard {
@@ -174,26 +175,6 @@ std::vector<std::shared_ptr<ShardingContext>> replace_with_rows(const Call& call
     }
   }
   return contexts;
-}
-
-void run_embedding_backward(const Call& call) {
-  const at::Tensor grad = call.argument(0).toTensor();
-  const at::Tensor indices = call.argument(1).toTensor();
-  const auto copy_rows = [&] {  // The rest of the backward may write to the arguments.
-    RowSum rows{indices.to(at::kLong, false, /*copy=*/true).reshape(-1),
-                grad.clone(at::MemoryFormat::Contiguous).view({-1, grad.size(-1)})};
-    if (const int64_t padding = call.named("padding_idx").toInt(); padding >= 0) {
-      rows.values.masked_fill_(rows.numbers.eq(padding).unsqueeze(1), 0);
-    }
-    return rows;
-  };
-  const bool may_be_rows =
-      !call.named("scale_grad_by_freq").toBool() && is_ordinary(grad) && is_ordinary(indices);
-  if (may_be_rows && GradHook::hand_over_rows(copy_rows)) {
-    call.finish({at::Tensor()});
-  } else {
-    call.run();
-  }
 }
 
 }  // namespace lazyshard

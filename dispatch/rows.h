@@ -9,7 +9,4 @@ namespace lazyshard {
 // Returns the contexts of what it has read on a device, which are to confirm that after the op.
 std::vector<std::shared_ptr<ShardingContext>> replace_with_rows(const Call& call);
 
-// See Note [Row gradients].
-void run_embedding_backward(const Call& call);
-
 }  // namespace lazyshard

@@ -2,6 +2,7 @@
 
 #include "dispatch/casts.h"
 #include "dispatch/handlers/handlers.h"
+#include "dispatch/lookup_backward.h"
 #include "dispatch/rows.h"
 #include "dispatch/whole_tensors.h"
 
@@ -49,6 +50,7 @@ void run_handler(const Call& call, const Operands& operands) {
 }
 
 void run_on_rows(const Call& call) {
+  note_bags(call);
   const auto contexts = replace_with_rows(call);
   run_handler(call, Operands(call));
   for (const auto& context : contexts) {

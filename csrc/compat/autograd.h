@@ -67,18 +67,23 @@ inline const at::Tensor* leaf_of(const torch::autograd::Node& node) {
   return accumulator != nullptr ? &accumulator->variable : nullptr;
 }
 
-// Whether it is the backward of `embedding`.
+inline bool is_bag_lookup(const torch::autograd::Node& node) {
+  return node.name() == "EmbeddingBagBackward0";
+}
+
+// Whether it is the backward of `embedding`, `embedding_bag` or `index_select`.
 inline bool is_lookup(const torch::autograd::Node& node) {
-  return node.name() == "EmbeddingBackward0";
+  const std::string name = node.name();
+  return name == "EmbeddingBackward0" || name == "IndexSelectBackward0" || is_bag_lookup(node);
 }
 
 // Even one from which the engine is hiding for now.
 inline bool has_dispatch_mode() { return c10::impl::TorchDispatchModeTLS::stack_len() > 0; }
 
-// Of the gradient that comes to a node with one input.
-inline int64_t count_incoming_elements(const torch::autograd::Node& node) {
-  return c10::multiply_integers(
-      C10_AS_INTARRAYREF_SLOW(node.input_metadata(0).shape_as_dim_vector()));
+// Of the first gradient that comes to a lookup's node.
+inline int64_t count_incoming_rows(const torch::autograd::Node& node) {
+  const c10::SymIntArrayRef shape = node.input_metadata(0).shape_as_dim_vector();
+  return c10::multiply_integers(C10_AS_INTARRAYREF_SLOW(shape.slice(0, shape.size() - 1)));
 }
 
 // Whether `node` may run a backward of its own. Reentrant checkpoints have no common type, and to

@@ -73,6 +73,7 @@ struct Shard final : StoredShard {
   InitState init;
   GradState grad{.reduce_dtype = dtype};
   AverageState average;
+  std::atomic<int64_t> bagged_rows = 0;  // How many indices its last `embedding_bag` had.
   std::atomic<bool> is_private = false;  // Only PrivateValues changes it.
 };
 

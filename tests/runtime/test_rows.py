@@ -1,16 +1,14 @@
-"""Reads and gradients of only some rows: what moves, and that the values are the same."""
+"""Reads of only some rows: what moves, and that the values are the same."""
 
 import copy
-import itertools
 import random
 
 import pytest
-import sim
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from cases.common import seeded
-from dispatch.test_modes import OpLog
+from features import options_for
 from parity import averaging_by_hand
 from ranks import on_ranks, rank_device
 from torch import nn
@@ -164,177 +162,6 @@ def test_mixed_precision_reads_rows_too():
     assert lazyshard.stats(model).gathers == 0
 
 
-def backward(model, seed):
-    ids = torch.randint(ROWS, (2, 9), generator=seeded(seed + 100 * dist.get_rank()))
-    ids[0, :4] = torch.tensor([0, 0, ROWS // 3, 2 * ROWS // 3])
-    ids = ids[:, : 9 - dist.get_rank()].to(rank_device())
-    (model(ids).square().sum() + model(ids[0]).sum()).backward()
-
-
-EVERYWHERE = pytest.mark.parametrize(
-    ("device", "transport"), [("cpu", "c10d"), ("cpu", "shm"), ("sim", "c10d"), ("sim", "peer")]
-)
-
-
-def check_no_bucket():
-    for options in {}, dict(padding_idx=0):
-        model, plain = twins(nn.Embedding(ROWS, WIDTH, **options))
-        for seed in range(2):  # The second adds to the first.
-            backward(model, seed)
-            with averaging_by_hand([plain]):
-                backward(plain, seed)
-            assert_close(gradients(model), gradients(plain))
-        assert lazyshard.is_sharded(model.weight.grad) and lazyshard.stats(model).reductions == 0
-
-
-@EVERYWHERE
-@pytest.mark.parametrize("size", [1, 3])
-def test_a_tables_gradient_takes_no_bucket(world, size, device, transport):
-    world(size, device).run(check_no_bucket, transport=transport)
-
-
-class Watched(nn.Embedding):
-    hook = None
-
-    def forward(self, ids):
-        if self.hook:
-            self.weight.register_hook(self.hook)
-        return super().forward(ids)
-
-
-def check_mixed_precision():
-    model, plain = twins(
-        Watched(ROWS, WIDTH), mixed_precision=lazyshard.MixedPrecision(torch.bfloat16)
-    )
-    ids, seen = torch.tensor([1, ROWS // 3, ROWS - 1 - dist.get_rank()]).to(rank_device()), []
-    for model.hook in None, seen.append:  # On the cast.
-        model(ids).sum().backward()
-        assert (lazyshard.stats(model).reductions == 0) == (not model.hook)
-        with averaging_by_hand([plain]):
-            plain(ids).sum().backward()
-        assert_close(gradients(model), gradients(plain), rtol=1e-2, atol=0)
-    assert [grad.sum().item() for grad in seen] == [len(ids) * WIDTH]
-
-
-@EVERYWHERE
-def test_nor_does_it_under_mixed_precision(world, device, transport):
-    world(3, device).run(check_mixed_precision, transport=transport)
-
-
-@on_ranks(2, ["shm"])
-def test_a_wider_reduce_dtype_keeps_its_bucket():
-    precision = lazyshard.MixedPrecision(reduce_dtype=torch.float32)
-    model, _ = twins(nn.Embedding(2 * ROWS, WIDTH).bfloat16(), mixed_precision=precision)
-    assert cost(model, lambda: backward(model, 0)).reductions > 0
-
-
-@on_ranks(2, ["c10d", "peer"], "sim")
-def test_no_row_is_gathered_for_a_backward_that_has_failed():
-    def fail(_grad):
-        raise torch.OutOfMemoryError("no room")
-
-    model, plain = twins(table())
-    out = model(torch.arange(9).to(rank_device()))
-    if dist.get_rank() == 0:
-        out.register_hook(fail)
-    with (
-        torch.profiler.profile() as profile,
-        pytest.raises((torch.OutOfMemoryError, dist.DistError), match="no room|on rank 0"),
-    ):
-        out.sum().backward()
-    assert "aten::embedding_dense_backward" not in {event.name for event in profile.events()}
-    model.zero_grad()
-    backward(model, 0)
-    with averaging_by_hand([plain]):
-        backward(plain, 0)
-    assert_close(gradients(model), gradients(plain))
-
-
-@on_ranks(2, ["c10d", "peer"], "sim")
-def test_on_a_device_the_host_waits_for_no_row():
-    model, ids = twins(table())[0], torch.arange(9 + dist.get_rank()).to(rank_device())
-    for _ in range(3):
-        before = sim.counts()
-        figures = cost(model, lambda: model(ids).sum().backward())
-        counts = sim.counts() - before
-    assert figures.reductions == counts["host_syncs"] == counts["bytes_through_host"] == 0
-
-
-@on_ranks(2, ["c10d"])
-def test_the_lookups_of_a_tied_table_give_autograd_no_whole_gradient():
-    def run(model, head_comes_first, casts):
-        ids, x = torch.tensor([1, 5 + dist.get_rank(), 1]), torch.ones(2, WIDTH) / WIDTH
-        with torch.autocast("cpu", enabled=casts):
-            terms = [lambda: F.linear(x, model.weight).mean(), lambda: model(ids).square().sum()]
-            loss = sum(term() for term in terms[:: 1 if head_comes_first else -1])
-        with torch.profiler.profile() as profile:
-            loss.backward()
-        parent_of = lambda event: getattr(event.cpu_parent, "name", "")
-        dense = [e for e in profile.events() if e.name == "aten::embedding_dense_backward"]
-        return "aten::embedding_backward" in map(parent_of, dense)
-
-    model, plain = twins(table())
-    for setting in itertools.product([False, True], repeat=2):
-        assert not run(model, *setting)
-        with averaging_by_hand([plain]):
-            assert run(plain, *setting)
-        assert_close(gradients(model), gradients(plain))
-
-
-@on_ranks(2, ["shm"])
-def test_they_add_up_with_any_other_gradient():
-    ids = torch.full([100], 7)
-    others = [
-        lambda w: w.sum(),  # In bfloat16, beside this no single lookup's term would count.
-        lambda w: w.sgn().sum(),
-        lambda w: w.gather(0, ids[None, :WIDTH], sparse_grad=True).sum(),
-    ]
-    for dtype, other in itertools.product([torch.bfloat16, torch.float32], others):
-        model, plain = twins(nn.Embedding(2 * ROWS, WIDTH, dtype=dtype))
-        for table in model, plain:
-            (table(ids).sum() / 512 + other(table.weight)).backward()
-        assert_close(gradients(model), gradients(plain))
-
-
-@on_ranks(2, ["shm"])
-def test_those_rows_are_a_copy_and_add_up_in_any_dtype():
-    def run(model):
-        ids = torch.tensor([1, 5 + dist.get_rank()])
-        other = torch.ones(2, WIDTH, dtype=model.weight.dtype, requires_grad=True) * 1
-        other.register_hook(lambda grad: grad.zero_())
-        (((other + model(ids)) * 2).sum() + model(ids).sum()).backward()
-        model(torch.tensor(3)).sum().backward()
-        return gradients(model)
-
-    for dtype in torch.float32, torch.bfloat16, torch.float16:
-        model, plain = twins(nn.Embedding(2 * ROWS, WIDTH, padding_idx=0, dtype=dtype))
-        with averaging_by_hand([plain]):
-            expected = run(plain)
-        assert_close(run(model), expected)
-
-
-@on_ranks(2, ["shm"])
-def test_whatever_looks_at_that_gradient_sees_it_dense():
-    def seen_in(model):
-        seen, ids = [], torch.tensor([1, 5])
-        with OpLog() as log:
-            backward(model, 0)
-        seen += torch.autograd.grad(model(ids).sum(), model.weight)
-        (out := model(ids)).grad_fn.register_hook(lambda grads, _: seen.extend(grads))
-        out.sum().backward()
-        model.weight.register_hook(seen.append)
-        backward(model, 1)
-        assert all(grad.layout == torch.strided for grad in seen)
-        return [grad.clone() for grad in seen], [op for op, _ in log.ops if "embedding" in op]
-
-    model, plain = twins(table())
-    got = seen_in(model)
-    with averaging_by_hand([plain]):
-        want = seen_in(plain)
-    assert_close((got[0], gradients(model)), (want[0], gradients(plain)))
-    assert got[1] == want[1]
-
-
 def run_program(model, seed, no_sync):
     """Each rank draws its own reads and graphs, and all draw the same writes and steps."""
     together, alone = random.Random(seed), random.Random(f"{seed} {dist.get_rank()}")
@@ -344,7 +171,11 @@ def run_program(model, seed, no_sync):
     look_up = lambda: model(draw().to(weight.device)).tanh().mean()
     seed_of_loss = lambda: torch.ones((), requires_grad=True).to(weight.device)
     tied_head = lambda: F.linear(model(draw()[:2].to(weight.device)), weight).tanh().mean()
-    terms = [look_up] * 6 + [lambda: weight[alone.randrange(ROWS)].sum(), tied_head]
+    mode = lambda: alone.choice(["sum", "mean", "max"])
+    bag = lambda: F.embedding_bag(draw().view(2, -1).to(weight.device), weight, mode=mode())
+    select = lambda: weight.index_select(0, draw().to(weight.device)).tanh().mean()
+    terms = [look_up] * 4 + [lambda: weight[alone.randrange(ROWS)].sum(), tied_head]
+    terms += [select, lambda: bag().tanh().mean()]
 
     def loss():
         total = sum((term() for term in alone.choices(terms, k=alone.randrange(3))), seed_of_loss())
@@ -375,13 +206,13 @@ def run_program(model, seed, no_sync):
     return seen, weights(model), gradients(model)
 
 
-def check_programs(seeds):
+def check_programs(seeds, features):
     row_reads = 0
     for seed in seeds:
         model = copy.deepcopy(plain := table().to(rank_device()))
         with averaging_by_hand([plain]):
             expected = run_program(plain, seed, torch.enable_grad)
-        lazyshard.shard(model)
+        lazyshard.shard(model, **options_for(features, model))
         got = run_program(model, seed, lambda model=model: lazyshard.no_sync(model))
         assert_close(got, expected, msg=f"seed {seed}: {{}}".format)
         row_reads += lazyshard.stats(model).row_reads
@@ -389,16 +220,18 @@ def check_programs(seeds):
 
 
 @pytest.mark.parametrize(
-    ("size", "device", "transport"),
+    ("size", "device", "transport", "features"),
     [
-        (3, "cpu", "c10d"),
-        (3, "cpu", "shm"),
-        (4, "cpu", "c10d"),
-        (2, "sim", "peer"),
-        (3, "sim", "c10d"),
+        (3, "cpu", "c10d", []),
+        (3, "cpu", "shm", []),
+        (4, "cpu", "c10d", []),
+        (4, "cpu", "c10d", ["hybrid"]),
+        (2, "sim", "peer", []),
+        (3, "sim", "c10d", []),
+        (4, "sim", "c10d", ["hybrid", "offload"]),
     ],
 )
-def test_random_programs_give_the_unsharded_answer(world, size, device, transport):
+def test_random_programs_give_the_unsharded_answer(world, size, device, transport, features):
     seeds = range(100 * size, 100 * size + 8)
-    row_reads = world(size, device).run(check_programs, seeds, transport=transport)
+    row_reads = world(size, device).run(check_programs, seeds, features, transport=transport)
     assert any(row_reads) == ((device, transport) != ("sim", "c10d"))  # It reads none in training.

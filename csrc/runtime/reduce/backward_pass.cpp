@@ -155,8 +155,7 @@ void BackwardPass::arrive(Leaf& leaf, const at::Tensor& grad) {
   const NoDispatchGuard hidden;
   if (leaf.gradient.in_rows && seen.is_cpu() && seen.layout() == at::kSparse &&
       seen.sparse_dim() == 1) {
-    seen = seen.coalesce();
-    accept(leaf, {}, {seen.indices()[0].clone(), seen.values().clone()});
+    accept(leaf, {}, {seen._indices()[0].clone(), seen._values().clone()});
   } else {
     accept(leaf, flat_gradient(seen, leaf.tensor), {});
   }
@@ -177,7 +176,7 @@ void BackwardPass::accept(Leaf& leaf, at::Tensor flat, const RowSum& rows) {
     reducer_->allocate_out(leaf.gradient);
   }
   if (rows.defined() && leaf.gradient.in_rows && !leaf.edited()) {
-    leaf.gradient.rows.add(rows);
+    leaf.gradient.rows.push_back(rows);
   } else {
     flat = rows.defined() ? flat_gradient(rows.to_dense(leaf.tensor.size(0)), leaf.tensor) : flat;
     const bool is_in_time = leaf.planned && !leaf.gradient.started && !leaf.edited();
@@ -221,6 +220,11 @@ void BackwardPass::finish(bool completed) {
     abandon(completed);
     return;
   }
+  runtime_.watchdog.or_fail(kBackward, [&] {
+    for (Leaf& leaf : leaves_) {
+      reducer_->average_rows(leaf.gradient);
+    }
+  });
   const std::vector<Leaf*> late = apply_votes(votes);
   runtime_.watchdog.or_fail(kBackward, [&] {
     reduce_late(late);
@@ -254,7 +258,7 @@ void BackwardPass::give_up() {
   }
   for (Leaf& leaf : leaves_) {
     leaf.gradient.dense = leaf.late = at::Tensor();
-    leaf.gradient.rows = {};
+    leaf.gradient.rows.clear();
   }
 }
 

@@ -8,7 +8,8 @@
 namespace lazyshard {
 namespace {
 
-// Each early step costs a fence, and at most this share of the gradients waits for one.
+// Each early step costs a fence, and at most this share of the gradients waits for one. A table in
+// rows always ends a group, since no bucket would hold the step until its rows have come.
 constexpr int64_t kMostEarlySteps = 16;
 
 }  // namespace
@@ -24,15 +25,17 @@ void EarlyStepper::plan(Leaves leaves) {
     if (leaf->steps_early && leaf->shard->whole_bytes() > 0) {
       waiting.push_back(leaf);
       bytes += leaf->shard->whole_bytes();
-      if (bytes >= total / kMostEarlySteps) {
-        leaf->gradient.then = [this, group = std::exchange(waiting, {})] { step(group); };
+      if (bytes >= total / kMostEarlySteps || leaf->gradient.in_rows) {
+        leaf->gradient.then = [this, group = std::exchange(waiting, {})](Reducer& reducer) {
+          step(reducer, group);
+        };
         bytes = 0;
       }
     }
   }
 }
 
-void EarlyStepper::step(Leaves leaves) {
+void EarlyStepper::step(Reducer& reducer, Leaves leaves) {
   Runtime& runtime = context_.runtime();
   for (const Leaf* leaf : leaves) {
     const auto held = runtime.lock_to_write();
@@ -45,6 +48,7 @@ void EarlyStepper::step(Leaves leaves) {
       const GradVotes::OfLeaf& vote = votes.leaves[index];
       if (vote.arrived && !vote.late && !vote.disturbed && !votes.any_failed) {
         Leaf& leaf = *leaves[index];
+        runtime.watchdog.or_fail(kBackward, [&] { reducer.average_rows(leaf.gradient); });
         publish(context_, leaf);
         end_accumulating(runtime, leaves.subspan(index, 1));
         leaf.stepped = true;

@@ -20,7 +20,7 @@ class EarlyStepper {
   void give_up() { failed_ = true; }
 
  private:
-  void step(Leaves leaves);
+  void step(Reducer& reducer, Leaves leaves);
 
   ShardingContext& context_;
   const Backward::Visit step_;

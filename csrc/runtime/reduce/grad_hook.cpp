@@ -16,9 +16,10 @@ class GradHook::Hook : public autograd::FunctionPreHook {
 
   autograd::variable_list operator()(const autograd::variable_list& grads) override {
     at::Tensor narrow = std::exchange(handed_over, {});
-    if (narrow.defined() || rows.defined()) {
-      streams.overtake((narrow.defined() ? narrow : rows.values).device());
+    if (narrow.defined() || !lookups.empty()) {
+      streams.overtake((narrow.defined() ? narrow : lookups.front().values).device());
     }
+    RowSum rows = take_rows();
     if (narrow.defined() && grads[0].defined()) {
       const NoDispatchGuard hidden;
       add_gradient(narrow, grads[0]);
@@ -28,7 +29,7 @@ class GradHook::Hook : public autograd::FunctionPreHook {
     if (rows.defined() && grad.defined()) {
       receiver_(sum_of(std::exchange(rows, {}), grad));
     } else if (rows.defined()) {
-      row_receiver_(std::exchange(rows, {}));
+      row_receiver_(rows);
     } else if (grad.defined()) {
       receiver_(grad);
     }
@@ -38,10 +39,15 @@ class GradHook::Hook : public autograd::FunctionPreHook {
   bool takes_rows() const { return static_cast<bool>(row_receiver_); }
 
   at::Tensor handed_over;
-  RowSum rows;
+  std::vector<RowSum> lookups;
   StreamUses streams;
 
  private:
+  RowSum take_rows() {
+    const NoDispatchGuard hidden;
+    return RowSum::join(std::exchange(lookups, {}));
+  }
+
   // The rows add up among themselves first, as in their dense gradient.
   static at::Tensor sum_of(const RowSum& rows, const at::Tensor& other) {
     const NoDispatchGuard hidden;
@@ -87,10 +93,8 @@ bool GradHook::hand_over_rows(c10::function_ref<RowSum()> make) {
   if (hook == nullptr || !hook->takes_rows()) {
     return false;
   }
-  const RowSum more = make();
-  const NoDispatchGuard hidden;
-  hook->streams.overtake(more.values.device());
-  hook->rows.add(more);
+  hook->lookups.push_back(make());
+  hook->streams.overtake(hook->lookups.back().values.device());
   return true;
 }
 

@@ -24,11 +24,20 @@ std::string_view label_of(const Shard& shard) {
 
 Reducer::Reducer(Runtime& runtime, std::span<Gradient* const> all)
     : runtime_(runtime), channel_(runtime.channel) {
-  std::vector<Gradient*> gradients;
-  int64_t total = 0;
+  std::vector<Gradient*> in_order;
   for (Gradient* gradient : all) {
-    (gradient->in_rows ? tables_ : gradients).push_back(gradient);
     gradient->started = gradient->started || gradient->in_rows;
+    if (!gradient->in_rows || gradient->then) {
+      in_order.push_back(gradient);
+    }
+  }
+  buckets_ = plan(in_order);
+}
+
+// A gradient in rows gets a bucket of its own that carries nothing, and only keeps its place.
+std::vector<std::vector<Reducer::Range>> Reducer::plan(std::span<Gradient* const> gradients) const {
+  int64_t total = 0;
+  for (const Gradient* gradient : gradients) {
     total += gradient->in_rows ? 0 : gradient->parameter->chunk_bytes();
   }
   std::vector<BucketItem> items;
@@ -39,16 +48,18 @@ Reducer::Reducer(Runtime& runtime, std::span<Gradient* const> all)
                        previous->sent_as() == gradient->sent_as() &&
                        previous->parameter->offloaded == shard.offloaded && !previous->then;
     const int64_t most = gradient->transport->max_bucket_bytes() / channel_.size();
-    items.push_back({shard.layout.chunk(), size_of(gradient->sent_as()),
-                     std::min(range_bytes(total), most), alike});
+    items.push_back({gradient->in_rows ? 1 : shard.layout.chunk(), size_of(gradient->sent_as()),
+                     std::min(range_bytes(total), most), alike && !gradient->in_rows});
     previous = gradient;
   }
+  std::vector<std::vector<Range>> buckets;
   for (const std::vector<BucketRange>& ranges : plan_buckets(items)) {
-    std::vector<Range>& bucket = buckets_.emplace_back();
+    std::vector<Range>& bucket = buckets.emplace_back();
     for (const auto& [item, begin, length] : ranges) {
       bucket.push_back({gradients[item], begin, length});
     }
   }
+  return buckets;
 }
 
 // A rank that waits for a gather learns from the count that this one has left it behind.
@@ -92,16 +103,27 @@ void Reducer::start_rest() {
 void Reducer::finish() {
   start_rest();
   wait(0, 0, Patience::kUnlimited);
-  for (Gradient* table : tables_) {
-    const ProfilerScope reducing("reduce rows", table->parameter->name,
-                                 &table->parameter->counters->reduction_wait_ns);
-    if (table->sum != nullptr) {
-      table->sum->average.sum = AverageState::Sum::kClosed;
+}
+
+void Reducer::average_rows(Gradient& gradient) {
+  if (!gradient.in_rows) {
+    return;
+  }
+  {
+    const ProfilerScope reducing("reduce rows", gradient.parameter->name,
+                                 &gradient.parameter->counters->reduction_wait_ns);
+    if (gradient.sum != nullptr) {
+      gradient.sum->average.sum = AverageState::Sum::kClosed;
     }
-    allocate_out(*table);
-    average_rows(runtime_, *table, given_up_);
-    table->accumulate = true;
-    table->in_rows = false;
+    allocate_out(gradient);
+    scatter_rows(runtime_, gradient);
+  }
+  gradient.accumulate = true;
+  gradient.in_rows = false;
+  if (runtime_.mesh.is_replicated()) {
+    for (const std::vector<Range>& bucket : plan(std::array{&gradient})) {
+      wait_for({average_among_replicas(bucket), &bucket}, Patience::kUnlimited);
+    }
   }
 }
 
@@ -157,7 +179,12 @@ bool Reducer::wait(size_t reducing, size_t averaging, Patience patience) {
 bool Reducer::start_next(Patience patience) {
   if (due_) {
     wait(0, 0, Patience::kUnlimited);
-    std::exchange(due_, {})();
+    std::exchange(due_, {})(*this);
+  }
+  if (const Gradient& first = *buckets_[next_].front().gradient; first.in_rows) {
+    due_ = first.then;
+    ++next_;
+    return true;
   }
   if (!wait(Transport::kReductionsInFlight - 1, Transport::kReductionsInFlight, patience)) {
     return false;

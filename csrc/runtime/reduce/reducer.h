@@ -9,6 +9,7 @@
 
 namespace lazyshard {
 
+class Reducer;
 class ReplicaAverager;
 struct Runtime;
 
@@ -24,11 +25,12 @@ struct Gradient {
   bool started = false;  // Part of it is being reduced, so anything more is late.
   bool accumulate = false;
   bool adds_to_earlier = false;  // `out` holds an earlier backward's gradient.
-  std::function<void()> then;    // Runs once it and all before it are averaged, unless it is last.
+  // Runs once it and all before it are averaged or, if in rows, have arrived. Not if it is last.
+  std::function<void(Reducer&)> then;
 
   bool in_rows = false;  // See Note [Row gradients].
   int64_t row_width = 0;
-  RowSum rows;  // What has arrived that way.
+  std::vector<RowSum> rows;  // What has arrived that way.
 
   // Mixed precision's choice, or else its own dtype.
   c10::ScalarType sent_as() const {
@@ -52,8 +54,11 @@ class Reducer {
   // Starts the rest, with zeros for what never came. A fence may follow: whatever is left in flight
   // needs no more of this rank until finish().
   void start_rest();
-  // The same, and waits for all.
+  // The same, and waits for all buckets.
   void finish();
+
+  // Collective, with no bucket in flight. Averages the gradient if it is in rows.
+  void average_rows(Gradient& gradient);
 
   // This rank's backward failed. It still joins each reduction, with zeros, so that its peers do
   // not hang.
@@ -71,6 +76,7 @@ class Reducer {
   };
   enum class Patience { kLimited, kUnlimited };
 
+  std::vector<std::vector<Range>> plan(std::span<Gradient* const> gradients) const;
   void note_ready();
   bool wait(size_t reducing, size_t averaging, Patience patience);
   bool wait_for(const PendingBucket& pending, Patience patience);
@@ -81,14 +87,13 @@ class Reducer {
   Runtime& runtime_;
   Channel& channel_;
   std::vector<std::vector<Range>> buckets_;
-  std::vector<Gradient*> tables_;        // They go in rows.
   size_t next_ = 0;                      // How many have been started,
   size_t ready_ = 0;                     // how many have all their gradients,
   size_t arrived_ = 0;                   // and how many ranges of the one after those have.
   std::deque<PendingBucket> reducing_;   // Along this rank's row,
   std::deque<PendingBucket> averaging_;  // then down its column.
   std::unordered_map<c10::Device, ReplicaAverager*> averagers_;
-  std::function<void()> due_;
+  std::function<void(Reducer&)> due_;
   int waited_ticks_ = 0;
   bool given_up_ = false;
 };

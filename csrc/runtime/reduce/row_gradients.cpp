@@ -1,8 +1,6 @@
 #include "csrc/runtime/reduce/row_gradients.h"
 
 #include <ATen/Dispatch.h>
-#include <ATen/OpMathType.h>
-#include <ATen/ops/_sparse_coo_tensor_unsafe.h>
 
 #include "csrc/control/agreement.h"
 #include "csrc/control/exchange.h"
@@ -16,17 +14,31 @@ namespace {
 constexpr int64_t kSmallestTable = int64_t{1} << 20U;
 constexpr std::string_view kAveragingRows = "for the other ranks' gradients";
 
-bool has_sparse_sums(c10::ScalarType dtype) {
-  return dtype == at::kFloat || dtype == at::kDouble || dtype == at::kBFloat16;
+bool has_sums(c10::ScalarType dtype) {
+  return dtype == at::kFloat || dtype == at::kDouble || dtype == at::kBFloat16 ||
+         dtype == at::kHalf;
 }
 
 bool may_go_in_rows(const Leaf& leaf) {
   const Shard* shard = leaf.shard.get();
-  return shard != nullptr && !shard->offloaded && shard->whole_bytes() >= kSmallestTable &&
-         leaf.tensor.dim() == 2 && leaf.tensor.is_contiguous() && !shard->layout.reorders() &&
-         !leaf.is_wrapped() && !leaf.arrived && !leaf.steps_early &&
-         has_sparse_sums(shard->dtype) && leaf.gradient.dtype == shard->dtype &&
-         size_of(leaf.gradient.sent_as()) <= shard->itemsize();
+  return shard != nullptr && shard->whole_bytes() >= kSmallestTable && leaf.tensor.dim() == 2 &&
+         leaf.tensor.is_contiguous() && !shard->layout.reorders() && !leaf.is_wrapped() &&
+         !leaf.arrived && has_sums(shard->dtype) && has_sums(leaf.gradient.dtype) &&
+         (leaf.gradient.dtype == shard->dtype || leaf.variable.grad_dtype());
+}
+
+bool adds_up_on_host(const Shard& table) { return table.device.is_cpu() || table.offloaded; }
+
+// Never narrower than the gradient itself.
+c10::ScalarType sum_dtype(const Gradient& gradient) {
+  return c10::promoteTypes(gradient.dtype, gradient.sent_as());
+}
+
+// How many rows a rank may have. What a device gathers is to be at most half the table.
+int64_t most_rows(const Leaf& leaf, int ranks) {
+  const int64_t widening = size_of(sum_dtype(leaf.gradient)) / size_of(leaf.gradient.dtype);
+  const int64_t share = adds_up_on_host(*leaf.shard) ? 0 : 2 * ranks * widening;
+  return leaf.tensor.size(0) / std::max(RowUse::kShare, share);
 }
 
 // Some rows of a table, in ascending order.
@@ -36,50 +48,52 @@ struct SomeRows {
 };
 
 // Those of which `rank` has any element.
-SomeRows rows_for(const SomeRows& all, const Shard& table, int64_t width, int rank) {
-  const int64_t begin = table.layout.begin(rank);
-  const int64_t end = begin + table.layout.length(rank);
+SomeRows rows_for(const SomeRows& all, const Gradient& gradient, int rank) {
+  const ChunkLayout& layout = gradient.parameter->layout;
+  const int64_t width = gradient.row_width;
+  const int64_t begin = layout.begin(rank);
+  const int64_t end = begin + layout.length(rank);
   const auto first = std::ranges::lower_bound(all.numbers, begin / width);
   const auto last = std::ranges::lower_bound(all.numbers, begin < end ? (end - 1) / width + 1 : 0);
   return {{first, std::max(first, last)},
-          all.values + (first - all.numbers.begin()) * width * table.itemsize()};
+          all.values + (first - all.numbers.begin()) * width * size_of(gradient.dtype)};
 }
 
-void add_rows(const at::Tensor& out, int64_t begin, const SomeRows& rows, int64_t width,
-              int ranks) {
-  AT_DISPATCH_FLOATING_TYPES_AND(at::kBFloat16, out.scalar_type(), "adding rows", [&] {
-    using Sum = at::opmath_type<scalar_t>;
-    const Sum scale = Sum(1) / static_cast<Sum>(ranks);
-    auto* sums = reinterpret_cast<scalar_t*>(span_of(out).data);
-    const auto* values = reinterpret_cast<const scalar_t*>(rows.values);
-    for (const int64_t number : rows.numbers) {
-      const int64_t start = number * width - begin;
-      const int64_t end = std::min(start + width, out.numel());
-      for (int64_t index = std::max<int64_t>(start, 0); index < end; ++index) {
-        const Sum term = static_cast<Sum>(values[index - start]) * scale;
-        sums[index] = static_cast<scalar_t>(static_cast<Sum>(sums[index]) + term);
+// Merges the ranks' rows, so that each element is rounded once. `out` starts at element `begin`.
+template <typename T>
+void add_mean(std::span<T> out, int64_t begin, std::vector<SomeRows> ranks, int64_t width) {
+  const auto next_of = [](const SomeRows& rows) {
+    return rows.numbers.empty() ? INT64_MAX : rows.numbers.front();
+  };
+  const auto next = [&] { return next_of(std::ranges::min(ranks, {}, next_of)); };
+  const double scale = 1.0 / static_cast<double>(ranks.size());
+  std::vector<double> sums(width);
+  for (int64_t number = next(); number != INT64_MAX; number = next()) {
+    std::ranges::fill(sums, 0);
+    for (SomeRows& rows : ranks) {
+      if (next_of(rows) == number) {
+        std::transform(sums.begin(), sums.end(), reinterpret_cast<const T*>(rows.values),
+                       sums.begin(), [](double sum, T term) { return sum + double{term}; });
+        rows = {rows.numbers.subspan(1), rows.values + width * sizeof(T)};
       }
-      values += width;
     }
-  });
+    const int64_t start = number * width - begin;
+    const int64_t end = std::min(start + width, std::ssize(out));
+    for (int64_t index = std::max<int64_t>(start, 0); index < end; ++index) {
+      out[index] = static_cast<T>(double{out[index]} + sums[index - start] * scale);
+    }
+  }
 }
 
-void send_to_owners(Channel& channel, const Gradient& gradient, const RowSum& terms) {
-  const Shard& table = *gradient.parameter;
-  const int64_t row_bytes = gradient.row_width * table.itemsize();
-  at::Tensor numbers;
-  at::Tensor values;
+void send_to_owners(Channel& channel, const Gradient& gradient, RowSum terms) {
+  const int64_t row_bytes = gradient.row_width * size_of(gradient.dtype);
   SomeRows own;
   if (terms.defined()) {
-    const std::array sizes{table.layout.numel() / gradient.row_width, gradient.row_width};
-    const at::Tensor rows =
-        at::_sparse_coo_tensor_unsafe(terms.numbers.unsqueeze(0), terms.values, sizes,
-                                      terms.values.options().layout(at::kSparse))
-            .coalesce();
-    numbers = rows.indices().contiguous();
-    values = rows.values().contiguous();
-    own = {{numbers.const_data_ptr<int64_t>(), static_cast<size_t>(numbers.numel())},
-           span_of(values).data};
+    const c10::ScalarType wide = c10::promoteTypes(terms.values.scalar_type(), gradient.dtype);
+    terms = RowSum{terms.numbers.cpu(), terms.values.cpu().to(wide)}.coalesce();
+    terms.values = terms.values.to(gradient.dtype);
+    own = {{terms.numbers.const_data_ptr<int64_t>(), static_cast<size_t>(terms.numbers.numel())},
+           span_of(terms.values).data};
   }
   const auto bytes_of = [](const void* data, int64_t size) {
     return Span{static_cast<std::byte*>(const_cast<void*>(data)), size};
@@ -96,7 +110,7 @@ void send_to_owners(Channel& channel, const Gradient& gradient, const RowSum& te
   int64_t* got = sent + channel.size();
   std::vector<SomeRows> rows(channel.size());  // For each rank, and then from each.
   for (int rank = 0; rank < channel.size(); ++rank) {
-    rows[rank] = rows_for(own, table, gradient.row_width, rank);
+    rows[rank] = rows_for(own, gradient, rank);
     sent[rank] = std::ssize(rows[rank].numbers);
   }
   for (const int peer : channel.peers()) {
@@ -106,8 +120,8 @@ void send_to_owners(Channel& channel, const Gradient& gradient, const RowSum& te
   channel.await(counting, kAveragingRows);
 
   Exchange exchange(channel);
-  exchange.keep(numbers);
-  exchange.keep(values);
+  exchange.keep(terms.numbers);
+  exchange.keep(terms.values);
   for (const int peer : channel.peers()) {
     const auto spans_of = [&](const SomeRows& some) {
       const int64_t count = std::ssize(some.numbers);
@@ -122,12 +136,11 @@ void send_to_owners(Channel& channel, const Gradient& gradient, const RowSum& te
   }
   channel.await(exchange, kAveragingRows);
 
-  if (gradient.out.defined()) {
-    for (const SomeRows& some : rows) {
-      add_rows(gradient.out, table.layout.begin(channel.rank()), some, gradient.row_width,
-               channel.size());
-    }
-  }
+  AT_DISPATCH_FLOATING_TYPES_AND2(at::kHalf, at::kBFloat16, gradient.dtype, "adding rows", [&] {
+    const std::span out(reinterpret_cast<scalar_t*>(span_of(gradient.out).data),
+                        gradient.out.numel());
+    add_mean(out, gradient.parameter->layout.begin(channel.rank()), rows, gradient.row_width);
+  });
 }
 
 // Every rank's `own`, which may be undefined, each padded with zeros to `count` elements.
@@ -146,40 +159,37 @@ at::Tensor gather_padded(Runtime& runtime, const Gradient& gradient, const at::T
   return all.view(dtype);
 }
 
-void gather_and_pick(Runtime& runtime, const Gradient& gradient, const RowSum& own,
-                     bool has_given_up) {
-  constexpr int64_t kGivenUp = INT64_MAX;  // It may have no memory for the others' rows.
+void gather_and_pick(Runtime& runtime, const Gradient& gradient, const RowSum& own) {
   Channel& channel = runtime.channel;
   const int64_t width = gradient.row_width;
   int64_t most = own.defined() ? own.numbers.numel() : 0;
-  most = has_given_up ? kGivenUp : most;
   all_reduce<int64_t>(channel, {&most, 1}, std::ranges::max, kAveragingRows);
-  if (most == 0 || most == kGivenUp) {
+  if (most == 0) {
     return;
   }
-  const RowSum all{
-      gather_padded(runtime, gradient, own.numbers, most, at::kLong),
-      gather_padded(runtime, gradient, own.values, most * width, gradient.dtype).view({-1, width})};
-  if (!gradient.out.defined() || gradient.out.numel() == 0) {
+  const RowSum all{gather_padded(runtime, gradient, own.numbers, most, at::kLong),
+                   gather_padded(runtime, gradient, own.values, most * width, sum_dtype(gradient))
+                       .view({-1, width})};
+  if (gradient.out.numel() == 0) {
     return;
   }
   const auto [first, skipped] = std::div(gradient.parameter->layout.begin(channel.rank()), width);
   const int64_t count = round_up(skipped + gradient.out.numel(), width) / width;
   all.numbers.sub_(first).clamp_(-1, count).remainder_(count + 1);  // The others' become `count`.
+  all.values.div_(channel.size());  // First, or a sum in float16 could overflow.
   record_current_stream(gradient.out);
-  gradient.out.add_(all.to_dense(count).view(-1).narrow(0, skipped, gradient.out.numel()),
-                    1.0 / channel.size());
+  gradient.out.add_(all.to_dense(count).view(-1).narrow(0, skipped, gradient.out.numel()));
 }
 
 }  // namespace
 
 void propose_rows(Runtime& runtime, std::span<Leaf> leaves, const Nodes& graph) {
-  if (runtime.mesh.is_replicated() || compat::has_dispatch_mode()) {
+  if (compat::has_dispatch_mode()) {
     return;
   }
   struct Table {
     Leaf* leaf;
-    int64_t room;  // For more elements of its gradient.
+    int64_t room;  // For more rows.
     bool has_other_uses = false;
   };
   ska::flat_hash_map<const torch::autograd::Node*, Table> tables;  // By accumulator.
@@ -189,10 +199,7 @@ void propose_rows(Runtime& runtime, std::span<Leaf> leaves, const Nodes& graph) 
       leaf.gradient.row_width = leaf.tensor.size(1);
       if (const auto accumulator = compat::existing_grad_accumulator(leaf.tensor);
           accumulator && accumulator->tensor_pre_hooks().empty()) {
-        // What a device gathers is to be at most half the table.
-        const int64_t share = std::max<int64_t>(
-            RowUse::kShare, leaf.tensor.is_cpu() ? 0 : 2 * runtime.channel.size());
-        tables.emplace(accumulator.get(), Table{&leaf, leaf.tensor.numel() / share});
+        tables.emplace(accumulator.get(), Table{&leaf, most_rows(leaf, runtime.channel.size())});
       }
     }
   }
@@ -206,7 +213,10 @@ void propose_rows(Runtime& runtime, std::span<Leaf> leaves, const Nodes& graph) 
       if (found != tables.end()) {
         auto& [leaf, room, has_other_uses] = found->second;
         const bool is_lookup = compat::is_lookup(user);
-        room -= is_lookup ? compat::count_incoming_elements(user) : 0;
+        if (is_lookup) {  // An `index_select` of columns gives all the rows.
+          room -= compat::is_bag_lookup(user) ? leaf->shard->bagged_rows.load()
+                                              : compat::count_incoming_rows(user);
+        }
         has_other_uses = has_other_uses || !is_lookup;
         leaf->takes_rows = room >= 0;
         leaf->gradient.in_rows = room >= 0 && !has_other_uses;
@@ -215,16 +225,14 @@ void propose_rows(Runtime& runtime, std::span<Leaf> leaves, const Nodes& graph) 
   }
 }
 
-void average_rows(Runtime& runtime, Gradient& gradient, bool has_given_up) {
-  RowSum rows = std::exchange(gradient.rows, {});
-  if (rows.defined()) {
-    rows.record_stream();
-    rows.values = rows.values.to(gradient.dtype);
-  }
-  if (gradient.parameter->device.is_cpu()) {
-    send_to_owners(runtime.channel, gradient, rows);
+void scatter_rows(Runtime& runtime, Gradient& gradient) {
+  const Shard& table = *gradient.parameter;
+  RowSum rows = RowSum::join(std::exchange(gradient.rows, {}));
+  if (adds_up_on_host(table)) {
+    runtime.channel.await_on_host(mark_stream(table.device), "for its device");
+    send_to_owners(runtime.channel, gradient, std::move(rows));
   } else {
-    gather_and_pick(runtime, gradient, rows, has_given_up);
+    gather_and_pick(runtime, gradient, rows);
   }
 }
 

@@ -11,7 +11,9 @@
 // its bucket, and the rows save it one whole copy.
 //
 // On a device the host knows how many rows there are, but would have to wait to learn whose. So
-// there the rows are all-gathered, and each rank picks out its own.
+// there the rows are all-gathered, and each rank picks out its own. The rows of an offloaded table
+// go to the host first. On a 2-D mesh, the ranks that hold copies of a shard then average it as
+// usual.
 
 namespace lazyshard {
 
@@ -20,8 +22,7 @@ struct Runtime;
 // Sets `takes_rows` and `gradient.in_rows` of the leaves for which this rank would go that way.
 void propose_rows(Runtime& runtime, std::span<Leaf> leaves, const Nodes& graph);
 
-// Collective. Adds the average of the ranks' `rows` to `out`, if that is defined. It need not,
-// if some rank `has_given_up` its backward.
-void average_rows(Runtime& runtime, Gradient& gradient, bool has_given_up);
+// Collective over the ranks that split the table. Adds the average of their `rows` to `out`.
+void scatter_rows(Runtime& runtime, Gradient& gradient);
 
 }  // namespace lazyshard

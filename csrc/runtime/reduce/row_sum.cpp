@@ -1,5 +1,6 @@
 #include "csrc/runtime/reduce/row_sum.h"
 
+#include <ATen/ops/_unique.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/embedding_dense_backward.h>
 
@@ -7,11 +8,23 @@
 
 namespace lazyshard {
 
-void RowSum::add(const RowSum& more) {
-  record_stream();
-  more.record_stream();
-  numbers = defined() ? at::cat({numbers, more.numbers}) : more.numbers;
-  values = values.defined() ? at::cat({values, more.values}) : more.values;
+RowSum RowSum::join(std::vector<RowSum> parts) {
+  std::vector<at::Tensor> numbers;
+  std::vector<at::Tensor> values;
+  for (RowSum& part : parts) {
+    part.record_stream();
+    numbers.push_back(std::move(part.numbers));
+    values.push_back(std::move(part.values));
+  }
+  if (parts.size() > 1) {
+    return {at::cat(numbers), at::cat(values)};
+  }
+  return parts.empty() ? RowSum() : RowSum{numbers[0], values[0]};
+}
+
+RowSum RowSum::coalesce() const {
+  const auto [unique, places] = at::_unique(numbers, /*sorted=*/true, /*return_inverse=*/true);
+  return {unique, RowSum{places, values}.to_dense(unique.numel())};
 }
 
 // On a GPU `index_add_` would add in another order each time.

@@ -11,7 +11,10 @@ struct RowSum {
   at::Tensor values;   // A row for each.
 
   bool defined() const { return numbers.defined(); }
-  void add(const RowSum& more);
+  // Undefined if there are no parts.
+  static RowSum join(std::vector<RowSum> parts);
+  // Each number once, in ascending order. It would wait for a device.
+  RowSum coalesce() const;
   // For a table of `count` rows. Terms with that number are left out.
   at::Tensor to_dense(int64_t count) const;
   // Call on each stream that is about to use it.
