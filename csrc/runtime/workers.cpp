@@ -2,6 +2,7 @@
 
 #include "csrc/control/exchange.h"
 #include "csrc/device/no_dispatch_guard.h"
+#include "csrc/runtime/gather/gather_to_all.h"
 #include "csrc/runtime/runtime.h"
 #include "csrc/runtime/tensors.h"
 #include "csrc/tensor/geometry.h"
@@ -18,15 +19,6 @@ void await_workers(Runtime& runtime, Transfer& transfer) {
   runtime.lock.while_waiting([&] { runtime.channel.await(transfer, kForWorkers); });
 }
 
-// A device's transports can only give every rank the whole.
-at::Tensor gather_to_all(Runtime& runtime, const ChunkLayout& layout, const at::Tensor& mine) {
-  const at::Tensor whole =
-      allocate_bytes(layout.padded_numel() * mine.element_size(), mine.device());
-  Transport& transport = *runtime.transports.find(mine.device());
-  await_workers(runtime, *transport.all_gather({{layout, mine, 0, mine.scalar_type()}}, whole));
-  return whole.view(mine.scalar_type()).narrow(0, 0, layout.numel());
-}
-
 }  // namespace
 
 int64_t count_workers(c10::ArrayRef<at::Tensor> tensors, bool is_willing) {
@@ -39,7 +31,7 @@ int64_t count_workers(c10::ArrayRef<at::Tensor> tensors, bool is_willing) {
   const auto suits = [&](const at::Tensor& tensor) {
     const ShardedStorage* storage = ShardedStorage::of(tensor);
     return is_whole_view(tensor) && &storage->context() == &context && !storage->is_private() &&
-           tensor.device() == device && !storage->meta().offloaded && tensor.numel() > 0;
+           tensor.device() == device && tensor.numel() > 0;
   };
   const bool may = is_willing && std::ranges::all_of(tensors, suits) &&
                    (device.is_cpu() || context.runtime().transports.find(device) != nullptr);
@@ -62,7 +54,9 @@ std::optional<at::Tensor> gather_to_workers(c10::ArrayRef<at::Tensor> round) {
       shard.counters->received_bytes += shard.whole_bytes() - span_of(shard.data()).size;
     }
     if (!shard.device.is_cpu()) {
-      const at::Tensor gathered = gather_to_all(runtime, shard.layout, shard.data());
+      // A device's transports can only give every rank the whole.
+      const at::Tensor gathered =
+          gather_to_all(runtime, shard.device, shard.layout, shard.data(), kForWorkers);
       whole = worker == row.rank() ? gathered : whole;
     } else if (worker != row.rank()) {
       exchange.keep(shard.data());
@@ -99,14 +93,19 @@ std::vector<at::Tensor> scatter_from_workers(c10::ArrayRef<at::Tensor> round,
     const Shard& shard = shard_of(round[worker]);
     const ChunkLayout& layout = shard.layout;
     const at::Tensor& part = parts.emplace_back(
-        allocate_elements(layout.length(row.rank()), shard.dtype, shard.device, false));
+        allocate_elements(layout.length(row.rank()), shard.dtype, shard.device, shard.offloaded));
     const bool is_own = own && worker == row.rank();
     at::Tensor whole = part.narrow(0, 0, 0);
     if (is_own) {
       whole = to_shard_order(flatten_like(own->to(shard.dtype), round[worker]), layout);
     }
     if (!shard.device.is_cpu()) {
-      whole = gather_to_all(runtime, {{layout.numel()}, {1}, {0, {worker}}, row.size()}, whole);
+      const ChunkLayout on_worker({layout.numel()}, {1}, {0, {worker}}, row.size());
+      whole = gather_to_all(runtime, shard.device, on_worker, whole, kForWorkers);
+      if (shard.offloaded) {
+        runtime.lock.while_waiting(
+            [&] { row.await_on_host(mark_stream(shard.device), kForWorkers); });
+      }
     } else if (is_own) {
       exchange.keep(whole);
       for (const int peer : row.peers()) {

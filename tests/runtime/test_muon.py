@@ -28,7 +28,7 @@ def backward_with_the_same_gradients(twins, model):
         p.grad.copy_(torch.randn(p.shape, generator=torch.Generator().manual_seed(index)))
 
 
-@under(*(setting for setting in SETTINGS if setting[3] not in ("no_shard", "offload")))
+@under(*(setting for setting in SETTINGS if setting[3] != "no_shard"))
 def test_the_ranks_share_out_the_matrices(features):
     twins = Twins(features)
     for options in {}, dict(nesterov=False, adjust_lr_fn="match_rms_adamw", weight_decay=0):

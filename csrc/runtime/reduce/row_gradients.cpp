@@ -4,6 +4,7 @@
 
 #include "csrc/control/agreement.h"
 #include "csrc/control/exchange.h"
+#include "csrc/runtime/gather/gather_to_all.h"
 #include "csrc/runtime/reduce/forward_casts.h"
 #include "csrc/runtime/runtime.h"
 #include "csrc/tensor/geometry.h"
@@ -152,11 +153,8 @@ at::Tensor gather_padded(Runtime& runtime, const Gradient& gradient, const at::T
     mine.narrow(0, 0, own.numel()).copy_(own.reshape(-1));
   }
   const ChunkLayout layout(count * runtime.channel.size(), runtime.channel.size());
-  const at::Tensor all = allocate_bytes(layout.numel() * size_of(dtype), device);
   const std::lock_guard held(runtime.lock);
-  const TransferPtr transfer = gradient.transport->all_gather({{layout, mine, 0, dtype}}, all);
-  runtime.lock.while_waiting([&] { runtime.channel.await(*transfer, kAveragingRows); });
-  return all.view(dtype);
+  return gather_to_all(runtime, device, layout, mine, kAveragingRows);
 }
 
 void gather_and_pick(Runtime& runtime, const Gradient& gradient, const RowSum& own) {
