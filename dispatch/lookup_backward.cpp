@@ -68,9 +68,9 @@ void run_embedding_backward(const Call& call) {
 }
 
 void run_embedding_bag_backward(const Call& call) {
-  const at::Tensor indices = call.named("indices").toTensor();
-  const c10::IValue count = call.named("num_weights");
-  const bool is_smaller = is_ordinary(indices) && count.isInt() && indices.numel() < count.toInt();
+  const std::optional<int64_t> count = call.named("indices").toTensor().sym_numel().maybe_as_int();
+  const std::optional<int64_t> rows = call.named("num_weights").toSymInt().maybe_as_int();
+  const bool is_smaller = count && rows && *count < *rows;
   run_as_rows(call, is_smaller, [&] { return without_padding(call, sum_in_small_table(call)); });
 }
 
@@ -92,7 +92,7 @@ LookupBackward lookup_backward(std::string_view op) {
 void note_bags(const Call& call) {
   if (call.rule.name == "aten::_embedding_bag" && c10::GradMode::is_enabled()) {
     if (ShardedStorage* table = source_of(call.argument(0).toTensor())) {
-      table->shard().bagged_rows = call.argument(1).toTensor().numel();
+      table->shard().bags.note(call.argument(1).toTensor().numel());
     }
   }
 }

@@ -84,11 +84,14 @@ class KeyKernel final : public c10::OperatorKernel {
 class WrappingKernel final : public c10::OperatorKernel {
  public:
   WrappingKernel(const OperatorHandle& op, DispatchKey key, void (*run)(const Call&))
-      : rule_(op), wrapped_(op.getComputedKernelForDispatchKey(key)), run_(run) {}
+      : rule_(op),
+        wrapped_(op.getComputedKernelForDispatchKey(key)),
+        run_(run),
+        is_autograd_(c10::isIncludedInAlias(key, DispatchKey::Autograd)) {}
 
   void operator()(const OperatorHandle& op, DispatchKeySet keys, Stack* stack) {
     const auto kernel = [&](Stack& arguments) {
-      wrapped_.callBoxed(op, keys.remove(kShardedKey), &arguments);
+      wrapped_.callBoxed(op, is_autograd_ ? keys : keys.remove(kShardedKey), &arguments);
     };
     run_(Call(rule_, *stack, kernel));
   }
@@ -97,6 +100,7 @@ class WrappingKernel final : public c10::OperatorKernel {
   Rule rule_;
   c10::SafeKernelFunction wrapped_;
   void (*run_)(const Call&);
+  bool is_autograd_;  // Then the sharded key's turn is yet to come.
 };
 
 class SilentWarnings final : public c10::WarningHandler {

@@ -61,6 +61,23 @@ struct AverageState {
   std::atomic<Sum> sum = Sum::kNone;
 };
 
+// How many indices `embedding_bag` has looked up in it at once. Only a guide, so threads may race.
+class BagSizes {
+ public:
+  void note(int64_t count) {
+    largest_ = is_old_.exchange(false) ? count : std::max(largest_.load(), count);
+  }
+  // Among the last forwards. Those that follow this call start anew.
+  int64_t largest() {
+    is_old_ = true;
+    return largest_;
+  }
+
+ private:
+  std::atomic<int64_t> largest_ = 0;
+  std::atomic<bool> is_old_ = false;
+};
+
 // A stored shard, with what the runtime keeps about it. See Note [Threads and locks].
 struct Shard final : StoredShard {
   Shard(std::string name, ChunkLayout layout, at::Tensor data, c10::Device device,
@@ -73,7 +90,7 @@ struct Shard final : StoredShard {
   InitState init;
   GradState grad{.reduce_dtype = dtype};
   AverageState average;
-  std::atomic<int64_t> bagged_rows = 0;  // How many indices its last `embedding_bag` had.
+  BagSizes bags;
   std::atomic<bool> is_private = false;  // Only PrivateValues changes it.
 };
 

@@ -32,6 +32,7 @@ LAYOUTS = [
     (2, "cpu", "c10d", "no_shard"),
     (4, "cpu", "shm", "hybrid"),
     (4, "sim", "peer", "hybrid"),
+    (4, "sim", "c10d", "hybrid"),
     (4, "sim", "c10d", "hybrid+offload"),
 ]
 
@@ -102,6 +103,35 @@ def test_bags_and_index_select_give_rows_too(features):
     assert lazyshard.stats(model).reductions == 0
 
 
+@on_ranks(2, ["c10d"], "sim")
+def test_a_bags_weights_may_be_sharded():
+    model, plain = twins(nn.ParameterList([torch.randn(ROWS, WIDTH), torch.randn(1, 3)]))
+    ids = torch.tensor([[3, 3, 5 + dist.get_rank()]]).to(rank_device())
+    for rows in ROWS, 9:  # The second is no large table.
+        for each in model, plain:
+            weight = each[0] if rows == ROWS else each[0][:rows] * 1
+            out = F.embedding_bag(ids, weight, mode="sum", per_sample_weights=each[1])
+            with averaging_by_hand([plain] if each is plain else []):
+                out.sum().backward()
+        assert_close(gradients(model), gradients(plain))
+
+
+@on_ranks(1, ["c10d"])
+def test_the_backward_of_a_plain_lookup_compiles_with_dynamic_shapes():
+    lazyshard.shard(nn.Linear(1, 1))
+    weight = nn.Parameter(torch.randn(20, 4))
+    for look_up in (
+        lambda w, ids: F.embedding(ids, w).sum(),
+        lambda w, ids: F.embedding_bag(ids, w, torch.tensor([0, 2])).sum(),
+        lambda w, ids: w.index_select(0, ids).sum(),
+    ):
+        torch.compiler.reset()
+        grad = torch.func.grad(look_up)
+        compiled = torch.compile(grad, fullgraph=True, backend="aot_eager")
+        for ids in torch.arange(5), torch.arange(7):
+            assert_close(compiled(weight, ids), grad(weight, ids))
+
+
 @on_ranks(2, ["shm"])
 def test_a_bag_that_is_to_be_sparse_gives_the_same_rows():
     ids = torch.tensor([[3, 3, 5 + dist.get_rank()]])
@@ -116,7 +146,11 @@ def test_a_bag_that_is_to_be_sparse_gives_the_same_rows():
 @on_ranks(2, ["shm"])
 def test_what_is_no_lookup_of_a_few_rows_keeps_its_bucket():
     many = torch.arange(ROWS // 2).view(1, -1)
-    for use in lambda w: F.embedding_bag(many, w), lambda w: w.index_select(1, many[0, :2]):
+    for use in (
+        lambda w: F.embedding_bag(many, w),
+        lambda w: F.embedding_bag(many, w) + F.embedding_bag(many[:, :2], w),
+        lambda w: w.index_select(1, many[0, :2]),
+    ):
         model, plain = twins(table())
         with torch.profiler.profile() as profile:
             use(model.weight).sum().backward()
@@ -150,11 +184,13 @@ def test_nor_does_it_under_mixed_precision(features):
     assert [grad.sum().item() for grad in seen] == [len(ids) * WIDTH]
 
 
-def mean_of(terms, dtype, grad_dtype=None, **options):
+def mean_of(terms, dtype, grad_dtype=None, repeats=1, **options):
     """Of the ranks' `terms`, as gradients of one row."""
     model, _ = twins(nn.Embedding(2 * ROWS, WIDTH, dtype=dtype), **options)
     model.weight.grad_dtype = grad_dtype or dtype
-    (model(torch.tensor([ROWS]).to(rank_device())) * terms[dist.get_rank()]).sum().backward()
+    (
+        model(torch.tensor([ROWS] * repeats).to(rank_device())) * terms[dist.get_rank()]
+    ).sum().backward()
     assert lazyshard.stats(model).reductions == 0
     (grad,) = gradients(model)
     assert grad.dtype == (grad_dtype or dtype) and grad.count_nonzero() == WIDTH
@@ -170,6 +206,20 @@ def test_rows_add_up_in_a_dtype_that_is_wide_enough(features):
     assert mean_of([256, 1, 0, 0], torch.bfloat16, torch.float32, **options) == 257 / 4
     assert mean_of([4, 0, 2, 2], torch.float32, torch.bfloat16, **options) == 2
     assert mean_of([49152] * 4, torch.float16, **options) == 49152  # Their sum overflows.
+    assert mean_of([2**-24] * 4, torch.float16, repeats=64, **options) == 2**-18
+    assert mean_of([1] * 4, torch.float32, torch.bfloat16, repeats=512, **options) == 512
+
+
+@on_ranks(2, ["shm"])
+def test_lookups_add_up_in_grad_dtype_where_the_gradient_is_dense_too():
+    for is_tied_here in True, dist.get_rank() == 0:
+        model, plain = twins(nn.Embedding(2 * ROWS, WIDTH, dtype=torch.bfloat16))
+        for each in model, plain:
+            each.weight.grad_dtype = torch.float32
+            terms = [each(torch.tensor(7)).sum() for _ in range(300)]
+            with averaging_by_hand([plain] if each is plain else []):
+                sum(terms, each.weight.sum() if is_tied_here else 0).backward()
+        assert_close(gradients(model), gradients(plain))
 
 
 class Tables(nn.ModuleList):

@@ -178,7 +178,9 @@ void BackwardPass::accept(Leaf& leaf, at::Tensor flat, const RowSum& rows) {
   if (rows.defined() && leaf.gradient.in_rows && !leaf.edited()) {
     leaf.gradient.rows.push_back(rows);
   } else {
-    flat = rows.defined() ? flat_gradient(rows.to_dense(leaf.tensor.size(0)), leaf.tensor) : flat;
+    if (rows.defined()) {
+      flat = rows.widen(leaf.gradient.dtype).to_dense(leaf.tensor.size(0)).view(-1);
+    }
     const bool is_in_time = leaf.planned && !leaf.gradient.started && !leaf.edited();
     add_gradient(is_in_time ? leaf.gradient.dense : leaf.late, flat);
   }

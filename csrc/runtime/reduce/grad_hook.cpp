@@ -51,9 +51,7 @@ class GradHook::Hook : public autograd::FunctionPreHook {
   // The rows add up among themselves first, as in their dense gradient.
   static at::Tensor sum_of(const RowSum& rows, const at::Tensor& other) {
     const NoDispatchGuard hidden;
-    return rows.to_dense(other.size(0))
-        .to(c10::promoteTypes(rows.values.scalar_type(), other.scalar_type()))
-        .add_(other);
+    return rows.widen(other.scalar_type()).to_dense(other.size(0)).add_(other);
   }
 
   Receiver receiver_;

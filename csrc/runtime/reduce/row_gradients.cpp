@@ -30,14 +30,16 @@ bool may_go_in_rows(const Leaf& leaf) {
 
 bool adds_up_on_host(const Shard& table) { return table.device.is_cpu() || table.offloaded; }
 
-// Never narrower than the gradient itself.
+// In which a device gathers rows and adds them up. A sum could leave float16's range.
 c10::ScalarType sum_dtype(const Gradient& gradient) {
-  return c10::promoteTypes(gradient.dtype, gradient.sent_as());
+  const c10::ScalarType widest = c10::promoteTypes(
+      gradient.parameter->dtype, c10::promoteTypes(gradient.dtype, gradient.sent_as()));
+  return widest == at::kHalf ? at::kFloat : widest;
 }
 
 // How many rows a rank may have. What a device gathers is to be at most half the table.
 int64_t most_rows(const Leaf& leaf, int ranks) {
-  const int64_t widening = size_of(sum_dtype(leaf.gradient)) / size_of(leaf.gradient.dtype);
+  const int64_t widening = size_of(sum_dtype(leaf.gradient)) / leaf.shard->itemsize();
   const int64_t share = adds_up_on_host(*leaf.shard) ? 0 : 2 * ranks * widening;
   return leaf.tensor.size(0) / std::max(RowUse::kShare, share);
 }
@@ -90,8 +92,7 @@ void send_to_owners(Channel& channel, const Gradient& gradient, RowSum terms) {
   const int64_t row_bytes = gradient.row_width * size_of(gradient.dtype);
   SomeRows own;
   if (terms.defined()) {
-    const c10::ScalarType wide = c10::promoteTypes(terms.values.scalar_type(), gradient.dtype);
-    terms = RowSum{terms.numbers.cpu(), terms.values.cpu().to(wide)}.coalesce();
+    terms = RowSum{terms.numbers.cpu(), terms.values.cpu()}.widen(gradient.dtype).coalesce();
     terms.values = terms.values.to(gradient.dtype);
     own = {{terms.numbers.const_data_ptr<int64_t>(), static_cast<size_t>(terms.numbers.numel())},
            span_of(terms.values).data};
@@ -174,9 +175,9 @@ void gather_and_pick(Runtime& runtime, const Gradient& gradient, const RowSum& o
   const auto [first, skipped] = std::div(gradient.parameter->layout.begin(channel.rank()), width);
   const int64_t count = round_up(skipped + gradient.out.numel(), width) / width;
   all.numbers.sub_(first).clamp_(-1, count).remainder_(count + 1);  // The others' become `count`.
-  all.values.div_(channel.size());  // First, or a sum in float16 could overflow.
   record_current_stream(gradient.out);
-  gradient.out.add_(all.to_dense(count).view(-1).narrow(0, skipped, gradient.out.numel()));
+  gradient.out.add_(all.to_dense(count).view(-1).narrow(0, skipped, gradient.out.numel()),
+                    1.0 / channel.size());
 }
 
 }  // namespace
@@ -212,7 +213,7 @@ void propose_rows(Runtime& runtime, std::span<Leaf> leaves, const Nodes& graph) 
         auto& [leaf, room, has_other_uses] = found->second;
         const bool is_lookup = compat::is_lookup(user);
         if (is_lookup) {  // An `index_select` of columns gives all the rows.
-          room -= compat::is_bag_lookup(user) ? leaf->shard->bagged_rows.load()
+          room -= compat::is_bag_lookup(user) ? leaf->shard->bags.largest()
                                               : compat::count_incoming_rows(user);
         }
         has_other_uses = has_other_uses || !is_lookup;

@@ -22,6 +22,11 @@ RowSum RowSum::join(std::vector<RowSum> parts) {
   return parts.empty() ? RowSum() : RowSum{numbers[0], values[0]};
 }
 
+RowSum RowSum::widen(c10::ScalarType dtype) const {
+  record_stream();
+  return {numbers, values.to(c10::promoteTypes(values.scalar_type(), dtype))};
+}
+
 RowSum RowSum::coalesce() const {
   const auto [unique, places] = at::_unique(numbers, /*sorted=*/true, /*return_inverse=*/true);
   return {unique, RowSum{places, values}.to_dense(unique.numel())};

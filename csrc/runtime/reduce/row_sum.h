@@ -13,6 +13,8 @@ struct RowSum {
   bool defined() const { return numbers.defined(); }
   // Undefined if there are no parts.
   static RowSum join(std::vector<RowSum> parts);
+  // To at least `dtype`. Autograd converts each lookup's gradient before it adds them.
+  RowSum widen(c10::ScalarType dtype) const;
   // Each number once, in ascending order. It would wait for a device.
   RowSum coalesce() const;
   // For a table of `count` rows. Terms with that number are left out.
