@@ -55,8 +55,27 @@ Descriptor within_limit(int socket) {
   return Descriptor(socket);
 }
 
-Descriptor open_socket(int family) {
+Descriptor open_plain_socket(int family) {
   return within_limit(socket(family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+}
+
+void set_congestion_control(const Descriptor& socket, std::string_view name) {
+  setsockopt(socket.get(), IPPROTO_TCP, TCP_CONGESTION, name.data(), name.size());
+}
+
+std::string default_congestion_control() {
+  std::array<char, 32> name{};
+  socklen_t size = name.size() - 1;
+  getsockopt(open_plain_socket(AF_INET).get(), IPPROTO_TCP, TCP_CONGESTION, name.data(), &size);
+  return name.data();
+}
+
+// Within a host nothing is congested, and a default such as BBR only holds the rate down. Its
+// pacing would outlast a later change, so every connection starts without it.
+Descriptor open_socket(int family) {
+  Descriptor socket = open_plain_socket(family);
+  set_congestion_control(socket, "reno");
+  return socket;
 }
 
 // Empty if `address` is not an IP address of this host.
@@ -207,6 +226,7 @@ std::vector<Descriptor> connect_ranks(c10d::Store& store, int rank,
   Endpoint mine{};
   std::random_device random;
   std::ranges::generate(mine.token, std::ref(random));
+  const std::string usual = default_congestion_control();
   const Descriptor listener = listen_as_gloo_would(mine);
   const auto* bytes = reinterpret_cast<const uint8_t*>(&mine);
   store.set(std::to_string(rank), std::vector(bytes, bytes + (listener ? sizeof(mine) : 0)));
@@ -241,10 +261,7 @@ std::vector<Descriptor> connect_ranks(c10d::Store& store, int rank,
   for (const Descriptor& socket : sockets) {
     if (const int on = 1; socket) {
       setsockopt(socket.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on));
-      // Within a host nothing is congested, and a default such as BBR only holds the rate down.
-      if (const std::string_view plain = "reno"; stays_on_host(socket)) {
-        setsockopt(socket.get(), IPPROTO_TCP, TCP_CONGESTION, plain.data(), plain.size());
-      }
+      set_congestion_control(socket, stays_on_host(socket) ? "reno" : usual);
     }
   }
   return sockets;
