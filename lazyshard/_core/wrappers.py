@@ -52,6 +52,9 @@ def named_inner(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 def inner(tensors: Iterable[Tensor]) -> list[Tensor]:
     """The same without names."""
+    tensors = list(tensors)
+    if not has_any(tensors):
+        return tensors
     found: list[Tensor] = []
     for tensor in tensors:
         if not is_wrapper(tensor):
@@ -111,7 +114,9 @@ def placed_like(parameter: Tensor, local: Tensor) -> Tensor:
 @contextlib.contextmanager
 def gradients_on_carriers(parameters: Iterable[Tensor]) -> Iterator[None]:
     """Inside, the native library finds each wrapper's gradient where it looks for one."""
-    pairs = [(p, carrier_of(p)) for p in parameters if is_wrapper(p) and p.is_leaf]
+    parameters = list(parameters)
+    candidates = parameters if has_any(parameters) else []
+    pairs = [(p, carrier_of(p)) for p in candidates if is_wrapper(p) and p.is_leaf]
     pairs = [(p, carrier) for p, carrier in pairs if is_sharded(carrier) and carrier.grad is None]
     if not pairs:
         yield
