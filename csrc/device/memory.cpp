@@ -53,6 +53,12 @@ at::Tensor allocate_zeros(int64_t count, c10::ScalarType dtype) {
       .make_tensor();
 }
 
+at::Tensor allocate_lasting(int64_t size, c10::Device device) {
+  constexpr int64_t kHugePage = int64_t{2} << 20U;
+  return device.is_cpu() && size >= kHugePage ? allocate_zeros(size, at::kByte)
+                                              : allocate_bytes(size, device);
+}
+
 void prefault([[maybe_unused]] Span memory, [[maybe_unused]] bool for_writing) {
 #ifdef MADV_POPULATE_WRITE  // Only a hint: older kernels refuse it.
   const auto before = reinterpret_cast<uintptr_t>(memory.data) % getpagesize();

@@ -40,6 +40,9 @@ at::Tensor allocate_elements(int64_t count, c10::ScalarType dtype, c10::Device d
                              bool offloaded);
 // On the host. Fresh pages are zero already, so this writes none of them.
 at::Tensor allocate_zeros(int64_t count, c10::ScalarType dtype);
+// For memory that is kept and sent again and again. The host's is in huge pages where it can be,
+// which the kernel pins and copies faster.
+at::Tensor allocate_lasting(int64_t size, c10::Device device);
 // Before all of some host memory is used. One call maps its pages faster than a fault for each.
 void prefault(Span memory, bool for_writing);
 
@@ -64,7 +67,7 @@ class BufferPool {
 
   explicit BufferPool(Allocate allocate) : allocate_(std::move(allocate)) {}
   explicit BufferPool(c10::Device device = at::kCPU)
-      : BufferPool([device](int64_t size) { return allocate_bytes(size, device); }) {}
+      : BufferPool([device](int64_t size) { return allocate_lasting(size, device); }) {}
 
   at::Tensor take(int64_t size);
 

@@ -24,7 +24,8 @@ Homes::OfUnit Homes::take(std::span<const Member> members) {
     unit.view = readable_.narrow(0, start, taken_ - start);
   } else {
     offsets = packed_offsets(sizes);
-    memory = allocate_elements(offsets.back(), at::kByte, request_.device, request_.offloaded);
+    memory = request_.offloaded ? allocate_pinned(offsets.back())
+                                : allocate_lasting(offsets.back(), request_.device);
   }
   for (size_t index = 0; index < members.size(); ++index) {
     unit.homes.push_back(

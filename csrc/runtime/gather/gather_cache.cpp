@@ -70,7 +70,7 @@ bool GatherCache::admit(Unit& unit, c10::function_ref<bool(const Unit&)> may_evi
     }
   }
   if (!arena_.defined()) {
-    arena_ = allocate_bytes(capacity_, device_);
+    arena_ = allocate_lasting(capacity_, device_);
   }
   enter(unit, arena_.narrow(0, best_offset, size), best_offset);
   return true;
