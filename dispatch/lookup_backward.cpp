@@ -4,7 +4,6 @@
 
 #include "csrc/runtime/cast_storage.h"
 #include "csrc/runtime/reduce/grad_hook.h"
-#include "csrc/runtime/shard.h"
 #include "csrc/tensor/geometry.h"
 
 namespace lazyshard {
@@ -92,7 +91,7 @@ LookupBackward lookup_backward(std::string_view op) {
 void note_bags(const Call& call) {
   if (call.rule.name == "aten::_embedding_bag" && c10::GradMode::is_enabled()) {
     if (ShardedStorage* table = source_of(call.argument(0).toTensor())) {
-      table->shard().bags.note(call.argument(1).toTensor().numel());
+      table->note_bag(call.argument(1).toTensor().numel());
     }
   }
 }

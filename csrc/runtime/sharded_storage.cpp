@@ -40,6 +40,8 @@ bool ShardedStorage::is_in_unit() const { return shard_->gather.unit != nullptr;
 
 bool ShardedStorage::is_private() const { return shard_->is_private; }
 
+void ShardedStorage::note_bag(int64_t count) const { shard_->bags.note(count); }
+
 bool ShardedStorage::is_gradient() const { return shard_->average.is_gradient; }
 
 c10::Storage ShardedStorage::leave_behind(at::Tensor values) {

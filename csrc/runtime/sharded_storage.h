@@ -57,6 +57,9 @@ class ShardedStorage final : public PinnableStorage {
   bool is_private() const;
   bool is_gradient() const;
 
+  // An `embedding_bag` looks up so many of its rows. See Note [Row gradients].
+  void note_bag(int64_t count) const;
+
   // For the writer's thread. This storage becomes a plain one with `values`, for the tensors that
   // still show it, and the result takes over the shard.
   c10::Storage leave_behind(at::Tensor values);

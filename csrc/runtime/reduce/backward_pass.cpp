@@ -4,6 +4,7 @@
 #include <ATen/ops/zeros_like.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 
+#include "csrc/compat/sparse.h"
 #include "csrc/compat/subclass_guard.h"
 #include "csrc/device/no_dispatch_guard.h"
 #include "csrc/runtime/pin.h"
@@ -155,7 +156,8 @@ void BackwardPass::arrive(Leaf& leaf, const at::Tensor& grad) {
   const NoDispatchGuard hidden;
   if (leaf.gradient.in_rows && seen.is_cpu() && seen.layout() == at::kSparse &&
       seen.sparse_dim() == 1) {
-    accept(leaf, {}, {seen._indices()[0].clone(), seen._values().clone()});
+    const auto [indices, values] = compat::sparse_terms(seen);
+    accept(leaf, {}, {indices[0].clone(), values.clone()});
   } else {
     accept(leaf, flat_gradient(seen, leaf.tensor), {});
   }

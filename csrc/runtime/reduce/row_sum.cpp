@@ -1,9 +1,9 @@
 #include "csrc/runtime/reduce/row_sum.h"
 
-#include <ATen/ops/_unique.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/embedding_dense_backward.h>
 
+#include "csrc/compat/sparse.h"
 #include "csrc/device/streams.h"
 
 namespace lazyshard {
@@ -28,7 +28,7 @@ RowSum RowSum::widen(c10::ScalarType dtype) const {
 }
 
 RowSum RowSum::coalesce() const {
-  const auto [unique, places] = at::_unique(numbers, /*sorted=*/true, /*return_inverse=*/true);
+  const auto [unique, places] = compat::unique_and_places(numbers);
   return {unique, RowSum{places, values}.to_dense(unique.numel())};
 }
 
