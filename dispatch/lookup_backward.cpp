@@ -5,6 +5,7 @@
 #include "csrc/runtime/cast_storage.h"
 #include "csrc/runtime/reduce/grad_hook.h"
 #include "csrc/tensor/geometry.h"
+#include "dispatch/rows.h"
 
 namespace lazyshard {
 namespace {
@@ -29,7 +30,7 @@ RowSum sum_in_small_table(const Call& call) {
                 .masked_fill_(old.lt(0), -1);  // CUDA's mark for an empty bag.
   };
   renumber(argument("indices"));
-  if (constexpr int64_t kMaxMode = 2; call.named("mode") == kMaxMode) {
+  if (takes_maxima(call)) {
     renumber(argument("maximum_indices"));
   }
   argument("num_weights") = numbers.numel();

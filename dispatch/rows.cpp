@@ -70,10 +70,7 @@ std::vector<int64_t> values_of(const at::Tensor& picks) {
 // Indices that the kernel would refuse are left for it to.
 at::Tensor look_up(const Call& call, const at::Tensor& table, at::Tensor& picks) {
   const c10::IValue dim = call.named("dim");
-  const c10::IValue mode = call.named("mode");
-  constexpr int64_t kMaxMode = 2;  // It returns the numbers of rows.
-  if ((dim.isInt() && dim.toInt() != 0 && dim.toInt() != -table.dim()) ||
-      (mode.isInt() && mode.toInt() == kMaxMode)) {
+  if ((dim.isInt() && dim.toInt() != 0 && dim.toInt() != -table.dim()) || takes_maxima(call)) {
     return {};
   }
   std::vector<int64_t> indices = values_of(picks);
