@@ -8,6 +8,7 @@
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <poll.h>
+#include <sys/un.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -15,6 +16,7 @@
 #include <cstring>
 #include <deque>
 #include <random>
+#include <span>
 
 namespace lazyshard {
 namespace {
@@ -25,13 +27,18 @@ using Deadline = std::chrono::steady_clock::time_point;
 // Connections that have not yet said who they are, beyond one for each rank. The oldest gives way.
 constexpr size_t kMaxStrangers = 64;
 
+struct Address {
+  sockaddr_storage bytes;
+  socklen_t size = sizeof(bytes);
+
+  sockaddr* get() { return reinterpret_cast<sockaddr*>(&bytes); }
+};
+
 // What a rank puts in the store.
 struct Endpoint {
-  sockaddr_storage address;
-  socklen_t size;
+  Address tcp;
   Token token;
-
-  sockaddr* as_sockaddr() { return reinterpret_cast<sockaddr*>(&address); }
+  Token local_name;  // Of its Unix socket. The host's other users can list that, but not the token.
 };
 
 // The first bytes on a connection.
@@ -55,27 +62,39 @@ Descriptor within_limit(int socket) {
   return Descriptor(socket);
 }
 
-Descriptor open_plain_socket(int family) {
+Descriptor open_socket(int family) {
   return within_limit(socket(family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
 }
 
-void set_congestion_control(const Descriptor& socket, std::string_view name) {
-  setsockopt(socket.get(), IPPROTO_TCP, TCP_CONGESTION, name.data(), name.size());
+// In the abstract namespace, so it leaves no file behind.
+sockaddr_un local_address(const Endpoint& endpoint) {
+  sockaddr_un address{.sun_family = AF_UNIX};
+  c10::str("lazyshard-", c10::Join("-", endpoint.local_name))
+      .copy(&address.sun_path[1], sizeof(address.sun_path) - 1);
+  return address;
 }
 
-std::string default_congestion_control() {
-  std::array<char, 32> name{};
-  socklen_t size = name.size() - 1;
-  getsockopt(open_plain_socket(AF_INET).get(), IPPROTO_TCP, TCP_CONGESTION, name.data(), &size);
-  return name.data();
+// Empty if a sandbox forbids it.
+Descriptor listen_locally(const Endpoint& endpoint) {
+  Descriptor listener = open_socket(AF_UNIX);
+  const sockaddr_un address = local_address(endpoint);
+  const bool listens =
+      bind(listener.get(), reinterpret_cast<const sockaddr*>(&address), sizeof(address)) == 0 &&
+      listen(listener.get(), SOMAXCONN) == 0;
+  return listens ? std::move(listener) : Descriptor();
 }
 
-// Within a host nothing is congested, and a default such as BBR only holds the rate down. Its
-// pacing would outlast a later change, so every connection starts without it.
-Descriptor open_socket(int family) {
-  Descriptor socket = open_plain_socket(family);
-  set_congestion_control(socket, "reno");
-  return socket;
+// Empty unless the peer is on this host. If it is not, another user could have taken its name.
+Descriptor connect_locally(const Endpoint& endpoint) {
+  Descriptor socket = open_socket(AF_UNIX);
+  const sockaddr_un address = local_address(endpoint);
+  ucred owner{};
+  socklen_t size = sizeof(owner);
+  const bool is_peer =
+      connect(socket.get(), reinterpret_cast<const sockaddr*>(&address), sizeof(address)) == 0 &&
+      getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &owner, &size) == 0 &&
+      owner.uid == geteuid();
+  return is_peer ? std::move(socket) : Descriptor();
 }
 
 // Empty if `address` is not an IP address of this host.
@@ -85,9 +104,8 @@ Descriptor listen_on(const sockaddr* address, Endpoint& endpoint) {
   }
   Descriptor listener = open_socket(address->sa_family);
   const socklen_t size = address->sa_family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6);
-  endpoint.size = sizeof(endpoint.address);
   if (bind(listener.get(), address, size) != 0 || listen(listener.get(), SOMAXCONN) != 0 ||
-      getsockname(listener.get(), endpoint.as_sockaddr(), &endpoint.size) != 0) {
+      getsockname(listener.get(), endpoint.tcp.get(), &endpoint.tcp.size) != 0) {
     return {};
   }
   return listener;
@@ -150,14 +168,28 @@ bool poll_until(std::vector<pollfd>& sockets, Deadline deadline) {
   return false;
 }
 
-// False, with errno set, if it fails.
-bool introduce(const Descriptor& socket, Endpoint& endpoint, int rank, Deadline deadline) {
-  std::vector<pollfd> connected{{socket.get(), POLLOUT, 0}};
+// Leaves the connection in `socket`. False, with errno set, if it fails.
+bool introduce(Descriptor& socket, Endpoint& endpoint, int rank, Deadline deadline) {
+  const auto connect_over_tcp = [&] {
+    socket = open_socket(endpoint.tcp.bytes.ss_family);
+    std::vector<pollfd> connected{{socket.get(), POLLOUT, 0}};
+    return socket && (connect(socket.get(), endpoint.tcp.get(), endpoint.tcp.size) == 0 ||
+                      (errno == EINPROGRESS && poll_until(connected, deadline)));
+  };
   const Hello hello{endpoint.token, rank};
-  return socket &&
-         (connect(socket.get(), endpoint.as_sockaddr(), endpoint.size) == 0 ||
-          (errno == EINPROGRESS && poll_until(connected, deadline))) &&
+  socket = connect_locally(endpoint);
+  return (socket || connect_over_tcp()) &&
          send(socket.get(), &hello, sizeof(hello), MSG_NOSIGNAL) == sizeof(hello);
+}
+
+void tune(const Descriptor& socket) {
+  // A Unix socket's buffer does not grow by itself. The kernel cuts this to net.core.wmem_max.
+  constexpr int kLocalBufferBytes = 2 << 20;
+  if (const int on = 1; !stays_on_host(socket)) {
+    setsockopt(socket.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on));
+  } else {
+    setsockopt(socket.get(), SOL_SOCKET, SO_SNDBUF, &kLocalBufferBytes, sizeof(kLocalBufferBytes));
+  }
 }
 
 // Reads what has come of a caller's hello. False while more is to come.
@@ -173,8 +205,9 @@ bool hear(Caller& caller) {
 }
 
 // Fills the places of `sockets` above `rank`. Returns one that is still empty at the deadline.
-std::optional<size_t> accept_higher_ranks(const Descriptor& listener, const Token& token, int rank,
-                                          std::vector<Descriptor>& sockets, Deadline deadline) {
+std::optional<size_t> accept_higher_ranks(std::span<const Descriptor> listeners, const Token& token,
+                                          int rank, std::vector<Descriptor>& sockets,
+                                          Deadline deadline) {
   std::deque<Caller> callers;
   while (true) {
     const auto missing = std::find_if(sockets.begin() + rank + 1, sockets.end(),
@@ -182,16 +215,21 @@ std::optional<size_t> accept_higher_ranks(const Descriptor& listener, const Toke
     if (missing == sockets.end()) {
       return std::nullopt;
     }
-    std::vector<pollfd> watched{{listener.get(), POLLIN, 0}};
+    std::vector<pollfd> watched;
+    for (const Descriptor& listener : listeners) {
+      watched.push_back({listener.get(), POLLIN, 0});
+    }
     for (const Caller& caller : callers) {
       watched.push_back({caller.socket.get(), POLLIN, 0});
     }
     if (!poll_until(watched, deadline)) {
       return missing - sockets.begin();
     }
-    if (Descriptor socket =
-            within_limit(accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK))) {
-      callers.push_back({std::move(socket)});
+    for (const Descriptor& listener : listeners) {
+      if (Descriptor socket = within_limit(
+              accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK))) {
+        callers.push_back({std::move(socket)});
+      }
     }
     std::deque<Caller> undecided;
     for (Caller& caller : callers) {
@@ -204,7 +242,7 @@ std::optional<size_t> accept_higher_ranks(const Descriptor& listener, const Toke
       }
     }
     callers = std::move(undecided);
-    if (callers.size() > sockets.size() + kMaxStrangers) {
+    while (callers.size() > sockets.size() + kMaxStrangers) {
       callers.pop_front();
     }
   }
@@ -226,10 +264,10 @@ std::vector<Descriptor> connect_ranks(c10d::Store& store, int rank,
   Endpoint mine{};
   std::random_device random;
   std::ranges::generate(mine.token, std::ref(random));
-  const std::string usual = default_congestion_control();
-  const Descriptor listener = listen_as_gloo_would(mine);
+  std::ranges::generate(mine.local_name, std::ref(random));
+  const std::array listeners{listen_as_gloo_would(mine), listen_locally(mine)};
   const auto* bytes = reinterpret_cast<const uint8_t*>(&mine);
-  store.set(std::to_string(rank), std::vector(bytes, bytes + (listener ? sizeof(mine) : 0)));
+  store.set(std::to_string(rank), std::vector(bytes, bytes + (listeners[0] ? sizeof(mine) : 0)));
 
   std::vector<std::string> keys;
   keys.reserve(global_ranks.size());
@@ -247,42 +285,27 @@ std::vector<Descriptor> connect_ranks(c10d::Store& store, int rank,
   for (int peer = 0; peer < rank; ++peer) {
     Endpoint theirs{};
     std::memcpy(&theirs, endpoints[peer].data(), sizeof(theirs));
-    sockets[peer] = open_socket(theirs.address.ss_family);
     if (!introduce(sockets[peer], theirs, rank, deadline)) {
       const std::string reason = c10::utils::str_error(errno);
       TORCH_CHECK_WITH(DistError, false, "lazyshard: rank ", global_ranks[rank],
                        " could not connect to rank ", global_ranks[peer], " (", reason, ").", kFix);
     }
   }
-  const auto missing = accept_higher_ranks(listener, mine.token, rank, sockets, deadline);
+  const auto missing = accept_higher_ranks(listeners, mine.token, rank, sockets, deadline);
   TORCH_CHECK_WITH(DistError, !missing, "lazyshard: rank ", global_ranks[rank],
                    " timed out waiting for rank ", global_ranks[missing.value_or(0)],
                    " to connect.", kFix);
   for (const Descriptor& socket : sockets) {
-    if (const int on = 1; socket) {
-      setsockopt(socket.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on));
-      set_congestion_control(socket, stays_on_host(socket) ? "reno" : usual);
+    if (socket) {
+      tune(socket);
     }
   }
   return sockets;
 }
 
 bool stays_on_host(const Descriptor& socket) {
-  std::array<sockaddr_in6, 2> ends{};
-  socklen_t size = sizeof(sockaddr_in6);
-  if (getsockname(socket.get(), reinterpret_cast<sockaddr*>(ends.data()), &size) != 0 ||
-      getpeername(socket.get(), reinterpret_cast<sockaddr*>(&ends[1]), &size) != 0) {
-    return false;
-  }
-  // A host name may stand for 127.0.1.1, which is called from 127.0.0.1.
-  if (sockaddr_in peer{}; ends[1].sin6_family == AF_INET) {
-    std::memcpy(&peer, &ends[1], sizeof(peer));
-    if (ntohl(peer.sin_addr.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET) {
-      return true;
-    }
-  }
-  ends[0].sin6_port = ends[1].sin6_port = 0;  // IPv4 has it in the same place.
-  return std::memcmp(ends.data(), &ends[1], sizeof(sockaddr_in6)) == 0;
+  Address own{};
+  return getsockname(socket.get(), own.get(), &own.size) == 0 && own.bytes.ss_family == AF_UNIX;
 }
 
 }  // namespace lazyshard

@@ -7,6 +7,8 @@
 #include <poll.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
+#include <sys/syscall.h>
+#include <sys/un.h>
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
 
 #include <future>
@@ -43,16 +45,33 @@ std::pair<Descriptor, Descriptor> socket_pair() {
   return {Descriptor(ends[0]), Descriptor(ends[1])};
 }
 
-// The two ends of a job of two ranks.
-std::pair<Descriptor, Descriptor> tcp_pair() {
+// The name of the Unix socket comes last in what a rank puts in the store.
+sockaddr_un local_address(const std::vector<uint8_t>& endpoint) {
+  std::array<uint32_t, 4> name{};
+  std::memcpy(name.data(), &endpoint[endpoint.size() - sizeof(name)], sizeof(name));
+  sockaddr_un address{.sun_family = AF_UNIX};
+  c10::str("lazyshard-", c10::Join("-", name))
+      .copy(&address.sun_path[1], sizeof(address.sun_path) - 1);
+  return address;
+}
+
+// The two ends of a job of two ranks. `edit` changes what the second learns of the first.
+std::pair<Descriptor, Descriptor> rank_pair(const std::function<void(std::vector<uint8_t>&)>& edit =
+                                                [](auto&) {}) {
   c10d::HashStore store;
   const auto join = [&](int rank) {
     return std::move(connect_ranks(store, rank, {0, 1}, std::chrono::seconds(20))[1 - rank]);
   };
   auto first = std::async(std::launch::async, join, 0);
+  std::vector<uint8_t> endpoint = store.get("0");
+  edit(endpoint);
+  store.set("0", endpoint);
   Descriptor second = join(1);
   return {first.get(), std::move(second)};
 }
+
+// As from another host, its Unix socket is not to be found.
+void move_away(std::vector<uint8_t>& endpoint) { ++endpoint.back(); }
 
 std::vector<std::byte> counting_from(size_t first, size_t size) {
   std::vector<std::byte> bytes(size);
@@ -189,7 +208,7 @@ TEST(Link, ClosesOnAFrameThatIsTooLongOrThatNobodyAskedFor) {
 }
 
 TEST(Link, LendsBothWaysAtOnceAmongCopiesAndASendsMemoryMayChangeOnceItIsDone) {
-  auto [left, right] = tcp_pair();
+  auto [left, right] = rank_pair();
   std::array<std::vector<std::byte>, 16> sent;
   std::array<std::vector<std::byte>, sent.size()> received;
   std::array<LinkEnd, 2> ends{LinkEnd(std::move(left)), LinkEnd(std::move(right))};
@@ -220,7 +239,7 @@ TEST(Link, LendsBothWaysAtOnceAmongCopiesAndASendsMemoryMayChangeOnceItIsDone) {
 
 TEST(Link, ALentSendEndsOnlyWhenItIsReturnedOrThePeerIsGone) {
   for (const bool returns : {true, false}) {
-    auto [ours, theirs] = tcp_pair();
+    auto [ours, theirs] = rank_pair();
     std::vector<std::byte> sent(Connection::kMinLentBytes, std::byte{7});
     std::vector<std::byte> received(sent.size());
     LinkEnd end(std::move(ours));
@@ -242,7 +261,7 @@ TEST(Link, ALentSendEndsOnlyWhenItIsReturnedOrThePeerIsGone) {
 
 TEST(Link, LentDataCountsOnlyIfTheSenderThenCallsItIntact) {
   for (const bool is_intact : {true, false}) {
-    auto [ours, theirs] = tcp_pair();
+    auto [ours, theirs] = rank_pair();
     std::vector<std::byte> sent(Connection::kMinLentBytes, std::byte{7});
     std::vector<std::byte> received(sent.size());
     LinkEnd end(std::move(ours));
@@ -260,7 +279,7 @@ TEST(Link, LentDataCountsOnlyIfTheSenderThenCallsItIntact) {
 }
 
 TEST(Splicer, CopiesIfItGetsNoPipe) {
-  const auto [ours, theirs] = tcp_pair();
+  const auto [ours, theirs] = rank_pair();
   char byte = 'a';
   iovec piece{&byte, 1};
   rlimit limit{};
@@ -292,7 +311,7 @@ TEST(Link, ClosesOnAPeerThatSendsTooFarAheadOfTheReceives) {
 }
 
 TEST(Splicer, SurvivesAPeerThatIsGone) {
-  auto [ours, theirs] = tcp_pair();
+  auto [ours, theirs] = rank_pair();
   theirs = Descriptor();
   shutdown(ours.get(), SHUT_WR);
   char byte = 0;
@@ -302,57 +321,70 @@ TEST(Splicer, SurvivesAPeerThatIsGone) {
   }).join();
 }
 
-TEST(Rendezvous, TwoLoopbackAddressesAreOneHost) {
-  const Descriptor listener(socket(AF_INET, SOCK_STREAM, 0));
-  const Descriptor caller(socket(AF_INET, SOCK_STREAM, 0));
-  sockaddr_in place{.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK + 256)}};
-  auto* address = reinterpret_cast<sockaddr*>(&place);
-  socklen_t size = sizeof(place);
-  ASSERT_EQ(bind(listener.get(), address, size), 0);
-  ASSERT_EQ(listen(listener.get(), 1), 0);
-  ASSERT_EQ(getsockname(listener.get(), address, &size), 0);
-  EXPECT_FALSE(stays_on_host(caller));
-  ASSERT_EQ(connect(caller.get(), address, size), 0);
-  EXPECT_TRUE(stays_on_host(caller));
-  EXPECT_TRUE(stays_on_host(Descriptor(accept(listener.get(), nullptr, nullptr))));
-}
-
-TEST(Rendezvous, ConnectionsWithinAHostUseReno) {
-  const auto [left, right] = tcp_pair();
-  for (const int socket : {left.get(), right.get()}) {
-    std::array<char, 16> name{};
-    socklen_t size = name.size();
-    ASSERT_EQ(getsockopt(socket, IPPROTO_TCP, TCP_CONGESTION, name.data(), &size), 0);
-    EXPECT_STREQ(name.data(), "reno");
+TEST(Rendezvous, RanksOfOneHostTakeAUnixSocketAndOthersTcpWithoutDelay) {
+  const auto [left, right] = rank_pair();
+  EXPECT_TRUE(stays_on_host(left) && stays_on_host(right));
+  const auto [near, far] = rank_pair(move_away);
+  for (const Descriptor* socket : {&near, &far}) {
+    int is_on = 0;
+    socklen_t size = sizeof(is_on);
+    EXPECT_FALSE(stays_on_host(*socket));
+    ASSERT_EQ(getsockopt(socket->get(), IPPROTO_TCP, TCP_NODELAY, &is_on, &size), 0);
+    EXPECT_TRUE(is_on);
   }
 }
 
-TEST(Rendezvous, AcceptsOnlyThoseWhoHaveTheTokenAndThenClosesItsPort) {
-  c10d::HashStore store;
-  const auto join = [&](int rank) {
-    return connect_ranks(store, rank, {0, 1}, std::chrono::seconds(20));
+TEST(Rendezvous, AnotherUserWhoHasARemotePeersNameIsToldNothing) {
+  const auto become = [](uid_t user) {  // In this thread alone, unlike seteuid.
+    return syscall(SYS_setresuid, -1, user, -1) == 0;
   };
-  auto first = std::async(std::launch::async, join, 0);
-  const std::vector<uint8_t> endpoint = store.get("0");
-  store.set("1", endpoint);  // So that rank 0 starts to accept.
-  const auto* address = reinterpret_cast<const sockaddr*>(endpoint.data());
-  const auto call = [&] {
-    Descriptor caller(socket(address->sa_family, SOCK_STREAM, 0));
-    return connect(caller.get(), address, sizeof(sockaddr_in6)) == 0 ? std::move(caller)
-                                                                     : Descriptor();
-  };
-  const Descriptor silent = call();
-  const Descriptor guessing = call();
-  const std::array<int64_t, 3> hello{0, 0, 1};  // A wrong token, and the rank that is missing.
-  ASSERT_EQ(send(guessing.get(), hello.data(), sizeof(hello), 0), sizeof(hello));
-  EXPECT_TRUE(is_dropped(guessing));
+  if (geteuid() != 0 || !become(65534) || !become(0)) {
+    GTEST_SKIP() << "it needs root";
+  }
+  const Descriptor squatter(socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0));
+  const auto [near, far] = rank_pair([&](std::vector<uint8_t>& endpoint) {
+    move_away(endpoint);
+    const sockaddr_un address = local_address(endpoint);
+    EXPECT_EQ(bind(squatter.get(), reinterpret_cast<const sockaddr*>(&address), sizeof(address)),
+              0);
+    EXPECT_TRUE(become(65534) && listen(squatter.get(), 1) == 0 && become(0));
+  });
+  EXPECT_FALSE(stays_on_host(far));
+  const Descriptor visit(accept(squatter.get(), nullptr, nullptr));
+  ASSERT_TRUE(visit);
+  EXPECT_TRUE(is_dropped(visit));
+}
 
-  const std::vector<Descriptor> second = join(1);
-  const std::vector<Descriptor> sockets = first.get();
-  ASSERT_EQ(send(second[0].get(), "x", 1, 0), 1);
-  EXPECT_TRUE(becomes_readable(sockets[1]));
-  EXPECT_TRUE(is_dropped(silent));
-  EXPECT_FALSE(call());
+TEST(Rendezvous, AcceptsOnlyThoseWhoHaveTheTokenAndThenStopsListening) {
+  for (const bool is_local : {false, true}) {
+    c10d::HashStore store;
+    const auto join = [&](int rank) {
+      return connect_ranks(store, rank, {0, 1}, std::chrono::seconds(20));
+    };
+    auto first = std::async(std::launch::async, join, 0);
+    const std::vector<uint8_t> endpoint = store.get("0");
+    store.set("1", endpoint);  // So that rank 0 starts to accept.
+    const sockaddr_un local = local_address(endpoint);
+    const auto* address = is_local ? reinterpret_cast<const sockaddr*>(&local)
+                                   : reinterpret_cast<const sockaddr*>(endpoint.data());
+    const socklen_t size = is_local ? sizeof(local) : sizeof(sockaddr_in6);
+    const auto call = [&] {
+      Descriptor caller(socket(address->sa_family, SOCK_STREAM, 0));
+      return connect(caller.get(), address, size) == 0 ? std::move(caller) : Descriptor();
+    };
+    const Descriptor silent = call();
+    const Descriptor guessing = call();
+    const std::array<int64_t, 3> hello{0, 0, 1};  // A wrong token, and the rank that is missing.
+    ASSERT_EQ(send(guessing.get(), hello.data(), sizeof(hello), 0), sizeof(hello));
+    EXPECT_TRUE(is_dropped(guessing));
+
+    const std::vector<Descriptor> second = join(1);
+    const std::vector<Descriptor> sockets = first.get();
+    ASSERT_EQ(send(second[0].get(), "x", 1, 0), 1);
+    EXPECT_TRUE(becomes_readable(sockets[1]));
+    EXPECT_TRUE(is_dropped(silent));
+    EXPECT_FALSE(call());
+  }
 }
 
 }  // namespace lazyshard
