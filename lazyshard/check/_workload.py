@@ -38,6 +38,7 @@ class Workload:
     tokens: int | None = None  # How many there are to choose from, if not `classes`.
     optimizers: Callable[[nn.Module], list[torch.optim.Optimizer]] = _one_adamw
     is_compiled: bool = False
+    autocast: bool = False  # To bfloat16.
 
     def model(self) -> nn.Module:
         torch.manual_seed(0)
@@ -58,9 +59,10 @@ class Workload:
 
         def loss(model: Callable[..., Any]) -> Tensor:
             inputs, targets = next(batches)
-            output = model(inputs)
-            logits = getattr(output, "logits", output)
-            return loss_of(logits, targets) if logits.ndim == 3 else loss_of(logits[None], targets)
+            with torch.autocast(inputs.device.type, torch.bfloat16, self.autocast):
+                output = model(inputs)
+                logits = getattr(output, "logits", output)
+                return loss_of(logits if logits.ndim == 3 else logits[None], targets)
 
         return loss
 

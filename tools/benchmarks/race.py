@@ -9,14 +9,21 @@ import itertools
 import math
 import statistics
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.systems import SYSTEMS, can_run
 from benchmarks.workloads import SYNTHETIC, WORKLOADS, floor_mb
-from lazyshard.check import _devices
+from lazyshard.check import _devices, _job
 from lazyshard.check._race import Race, Result, as_table
+from lazyshard.check._workload import Workload
 
 Results = dict[str, Result]
+
+
+def floor_on_a_rank(workload: Workload, world: int) -> Iterator[float]:
+    """What autograd saves depends on the device's kernels."""
+    yield floor_mb(workload, world)
 
 
 def race_on(name: str, args: argparse.Namespace) -> list[Results]:
@@ -27,10 +34,12 @@ def race_on(name: str, args: argparse.Namespace) -> list[Results]:
     races = [Race(systems, workload, args.world, args.device) for _ in range(args.runs)]
     for race in () if args.only == "memory" else races:
         race.measure_time()
+    title = f"{name}, {args.world} ranks on {args.device}"
     if args.only != "time":
         races[-1].measure_memory()
-    floor = floor_mb(workload, args.world)
-    print(f"\n{name}, {args.world} ranks on {args.device}; memory floor {floor:.0f} MB")
+        with _job.Job(1, floor_on_a_rank, workload, args.world, device=args.device) as job:
+            title += f"; memory floor {job.advance()[0]:.0f} MB"
+    print(f"\n{title}")
     print(as_table(races[-1].results), flush=True)
     return [race.results for race in races]
 
@@ -98,6 +107,7 @@ def main() -> int:
         args.device = _devices.parse(args.device)
     except ValueError as error:
         parser.error(str(error))
+    _job.preload()
     races = {}
     for name in args.workload:
         races[name] = race_on(name, args)

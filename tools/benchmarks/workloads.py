@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lazyshard.check import _devices
 from lazyshard.check._gpt import GPT
 from lazyshard.check._memory import MB
 from lazyshard.check._workload import Workload, adamw, small_gpt
@@ -132,12 +133,15 @@ REAL = {
     "multilingual": Workload(multilingual_tagger, "BertLayer", (2, 128), 9, tokens=250_002),
     "experts": Workload(mixture, "Experts", (1, 128), 2048),
 }
-WORKLOADS = SYNTHETIC | REAL
+FOR_GPUS = {
+    "large": small_gpt(16, 1536, 8192, 8, 1024, warmup=3, rounds=4, steps=2, autocast=True),
+}
+WORKLOADS = SYNTHETIC | REAL | FOR_GPUS
 
 
 def floor_mb(workload: Workload, world: int) -> float:
     """Sharded weights, gradients and moments, and what autograd saves for backward."""
-    model, saved = workload.model(), {}
+    model, saved = workload.model().to(_devices.current()), {}
 
     def note(tensor: torch.Tensor) -> None:
         saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
