@@ -16,6 +16,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from parity import TOLERANCE
+from ranks import rank_device
 
 import lazyshard
 
@@ -31,6 +32,8 @@ def as_under_torchrun():
     rank, size = str(dist.get_rank()), str(dist.get_world_size())
     variables = dict(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
     variables |= dict(GROUP_RANK="0", MASTER_ADDR="127.0.0.1", TORCHELASTIC_RUN_ID="test")
+    if rank_device().type == "cuda":  # Ranks that share a GPU pass for hosts.
+        variables |= dict(LOCAL_RANK=str(rank_device().index))
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.dict(os.environ, variables))
         stack.enter_context(warnings.catch_warnings())
@@ -47,21 +50,26 @@ def _call(module, name, folder, options):
         getattr(importlib.import_module(module), name).body(Path(folder), **options)
 
 
-def on_two_ranks(body):
+def on_two_ranks(body, device="cpu"):
     """Makes a test of `body(folder)`. Its keyword-only arguments are for `parametrize`.
 
     Bodies import their trainer themselves, so that pytest's own process need not.
     """
 
-    def test(world, **options):
+    def test(world, transport="c10d", **options):
         with tempfile.TemporaryDirectory() as folder:
-            world(2).run(_call, body.__module__, body.__name__, folder, options, seconds=180)
+            arguments = body.__module__, body.__name__, folder, options
+            world(2, device).run(_call, *arguments, transport=transport, seconds=180)
 
     names = body.__code__.co_varnames[1 : 1 + body.__code__.co_kwonlyargcount]
+    names = ("world", *names) if device == "cpu" else ("world", "transport", *names)
     kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
-    test.__signature__ = inspect.Signature([inspect.Parameter(n, kind) for n in ("world", *names)])
+    test.__signature__ = inspect.Signature([inspect.Parameter(name, kind) for name in names])
     test.body = body
     return test
+
+
+on_two_gpus = functools.partial(on_two_ranks, device="sim")
 
 
 def tiny_gpt2(dropout=0.0, seed=0, vocab_size=32):

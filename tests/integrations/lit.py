@@ -44,8 +44,6 @@ def loader():
 def trainer(strategy, epochs=2, callbacks=(), **options):
     return lightning.Trainer(
         strategy=strategy,
-        accelerator="cpu",
-        devices=2,
         max_epochs=epochs,
         accumulate_grad_batches=2,
         gradient_clip_val=0.1,
@@ -54,7 +52,7 @@ def trainer(strategy, epochs=2, callbacks=(), **options):
         logger=False,
         enable_progress_bar=False,
         enable_model_summary=False,
-        **options,
+        **dict(accelerator="cpu", devices=2) | options,
     )
 
 

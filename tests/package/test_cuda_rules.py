@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import re
 from unittest import mock
 
 import pytest
@@ -12,6 +13,7 @@ from cases.common import PROBE, Net, placed, seeded, train
 from launch import start_ranks
 from parity import Env, averaging_by_hand
 from ranks import DEVICE_TRANSPORTS, accelerator, on_ranks, rank_device
+from runtime.test_device_traffic import Training
 from sim import GLOO_BACKEND
 from torch import nn
 from torch.testing import assert_close
@@ -232,3 +234,17 @@ def test_gathered_weights_are_aligned_as_the_allocator_would():
     assert_aligned(7)
     assert_aligned(7, strategy="no_shard")
     assert_aligned(100, max_gathered_bytes=3000)
+
+
+@pytest.mark.skipif(not accelerator().startswith("cuda"), reason="the simulator has its own counts")
+@on_device(2)
+def test_a_steady_step_asks_cuda_for_no_sync_and_no_copy_through_the_host():
+    for features in (), ("bfloat16",):
+        training = Training(features).settle()
+        with torch.profiler.profile() as profile, torch.profiler.record_function("steps"):
+            training.settle()
+        events = profile.events()
+        end = next(event.time_range.end for event in events if event.name == "steps")
+        names = {event.name for event in events if event.time_range.start < end}  # It syncs then.
+        assert "cudaLaunchKernel" in names and any("lazyshard" in n and "pack" in n for n in names)
+        assert [name for name in names if re.search("Synchronize|HtoD|DtoH", name)] == []

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import torch
-from cases.common import OUT, Net, batch, mse, probe, train
+from cases.common import OUT, Net, batch, mse, placed, probe, train
 from launch import ROOT, run
 from parity import assert_parity
 from ranks import on_ranks
@@ -63,7 +63,7 @@ def compiled_whole_case(env):
     forward = torch.compile(model, fullgraph=True) if env.sharded else model
     optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.1), []
     for size in 2, 2, 3, 4:  # The third makes the shapes dynamic.
-        losses.append(forward(torch.full((size, 512), env.rank + 1.0)).square().mean())
+        losses.append(forward(placed(torch.full((size, 512), env.rank + 1.0))).square().mean())
         losses[-1].backward()
         optimizer.step()
         optimizer.zero_grad()
