@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import gc
+import os
 import re
 from unittest import mock
 
@@ -239,12 +241,16 @@ def test_gathered_weights_are_aligned_as_the_allocator_would():
 @pytest.mark.skipif(not accelerator().startswith("cuda"), reason="the simulator has its own counts")
 @on_device(2)
 def test_a_steady_step_asks_cuda_for_no_sync_and_no_copy_through_the_host():
+    # For c10d's gathers, split_with_sizes_copy uploads a table of pointers from pinned memory.
+    uploads = "HtoD" if os.environ["LAZYSHARD_TRANSPORT"] == "peer" else "Pageable"
     for features in (), ("bfloat16",):
         training = Training(features).settle()
+        gc.collect()  # Freeing an earlier model's arena would wait for the device.
         with torch.profiler.profile() as profile, torch.profiler.record_function("steps"):
             training.settle()
         events = profile.events()
         end = next(event.time_range.end for event in events if event.name == "steps")
         names = {event.name for event in events if event.time_range.start < end}  # It syncs then.
-        assert "cudaLaunchKernel" in names and any("lazyshard" in n and "pack" in n for n in names)
-        assert [name for name in names if re.search("Synchronize|HtoD|DtoH", name)] == []
+        assert "cudaLaunchKernel" in names
+        assert any("lazyshard" in n and "pack" in n for n in names), "it was built without nvcc"
+        assert [name for name in names if re.search(f"Synchronize|DtoH|{uploads}", name)] == []
